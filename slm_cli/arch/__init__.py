@@ -1,0 +1,1 @@
+"""What a model is: its config, its table of tensors, and the presets. No torch."""

@@ -1,0 +1,83 @@
+"""The table of a model's tensors: what is counted, initialised, saved and packed."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from slm_cli.arch.config import ModelConfig
+
+Role = Literal["embedding", "matrix", "residual", "head", "gain", "bias"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """Matrices are [out, in]. A "residual" is a matrix that writes into the residual stream."""
+
+    shape: tuple[int, ...]
+    role: Role
+    component: str
+    parts: tuple[int, ...] = ()  # rows of each piece of a fused tensor: (Q, K, V) or (gate, up)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+_Rows = Iterator[tuple[str, TensorSpec]]
+
+
+def tensor_table(config: ModelConfig) -> dict[str, TensorSpec]:
+    """Every tensor by name, in the order of the forward pass. A tied head has no entry."""
+    vocabulary = (config.vocab_size, config.n_embd)
+    table = {"embed.weight": TensorSpec(vocabulary, "embedding", "embedding")}
+    if config.positions == "learned":
+        table["positions.weight"] = TensorSpec((config.block_size, config.n_embd), "embedding", "positions")
+    block = list(_block(config))
+    for layer in range(config.n_layer):
+        table.update((f"blocks.{layer}.{name}", spec) for name, spec in block)
+    table.update(_norm("final_norm", config))
+    if not config.tied:
+        table["head.weight"] = TensorSpec(vocabulary, "head", "head")
+    return table
+
+
+def parameters_by_component(config: ModelConfig) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for spec in tensor_table(config).values():
+        counts[spec.component] += spec.size
+    return dict(counts)
+
+
+def count_parameters(config: ModelConfig) -> int:
+    """Tied weights count once."""
+    return sum(parameters_by_component(config).values())
+
+
+def _block(config: ModelConfig) -> _Rows:
+    width = config.n_embd
+    qkv = (config.q_dim, config.kv_dim, config.kv_dim)
+    up = (config.ffn_dim,) * (2 if config.activation == "swiglu" else 1)
+    yield from _norm("attn_norm", config)
+    yield from _linear("attn.qkv", qkv, width, "matrix", config.qkv_bias)
+    if config.qk_norm:
+        for name in ("attn.q_norm.weight", "attn.k_norm.weight"):
+            yield name, TensorSpec((config.head_dim,), "gain", "norms")
+    yield from _linear("attn.out", (width,), config.q_dim, "residual", config.bias)
+    yield from _norm("ffn_norm", config)
+    yield from _linear("ffn.up", up, width, "matrix", config.bias)
+    yield from _linear("ffn.down", (width,), config.ffn_dim, "residual", config.bias)
+
+
+def _linear(name: str, parts: tuple[int, ...], columns: int, role: Role, bias: bool) -> _Rows:
+    component = "attention" if name.startswith("attn") else "feed-forward"
+    yield f"{name}.weight", TensorSpec((sum(parts), columns), role, component, parts)
+    if bias:
+        yield f"{name}.bias", TensorSpec((sum(parts),), "bias", component, parts)
+
+
+def _norm(name: str, config: ModelConfig) -> _Rows:
+    yield f"{name}.weight", TensorSpec((config.n_embd,), "gain", "norms")
+    if config.norm_bias:
+        yield f"{name}.bias", TensorSpec((config.n_embd,), "bias", "norms")

@@ -1,0 +1,62 @@
+"""The presets. A new architecture is one entry here."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from slm_cli.arch.config import ConfigError, ModelConfig, parse_settings
+from slm_cli.errors import suggest
+
+# fmt: off
+PRESETS = {
+    "smolgpt": ModelConfig(
+        vocab_size=50257, n_layer=30, n_embd=512, n_head=8, n_kv_head=2, head_dim=64, ffn_dim=1728,
+        block_size=1024, rope_theta=100_000.0, qk_norm=True, activation="relu2", residual_init="zero",
+    ),
+    "cyberslm": ModelConfig(
+        vocab_size=32000, n_layer=12, n_embd=384, n_head=6, n_kv_head=6, head_dim=64, ffn_dim=1024,
+        block_size=4096, norm_eps=1e-6, activation="swiglu",
+    ),
+    "minigpt": ModelConfig(
+        vocab_size=5, n_layer=2, n_embd=4, n_head=2, n_kv_head=2, head_dim=2, ffn_dim=16,
+        block_size=2, norm="layer", norm_bias=True, positions="learned", activation="gelu",
+        bias=True, tied=False, residual_init="normal",
+    ),
+    "gpt2": ModelConfig(
+        vocab_size=50257, n_layer=12, n_embd=768, n_head=12, n_kv_head=12, head_dim=64, ffn_dim=3072,
+        block_size=1024, norm="layer", norm_bias=True, positions="learned", activation="gelu_tanh",
+        qkv_bias=True, bias=True,
+    ),
+}
+# fmt: on
+
+
+def preset(name: str, /, **overrides: object) -> ModelConfig:
+    """A preset with some fields changed. The sizes left unsaid keep the preset's proportions."""
+    if name not in PRESETS:
+        raise ConfigError(f"Unknown model.preset {name!r}. {suggest(name, PRESETS)}")
+    base, given = PRESETS[name], parse_settings(overrides)
+    return replace(base, **_following_sizes(base, given) | given)
+
+
+def _following_sizes(base: ModelConfig, given: Mapping[str, int]) -> dict[str, int]:
+    width = given.get("n_embd", base.n_embd)
+    head_dim = given.get("head_dim", base.head_dim)
+    heads = given.get("n_head", base.n_head if width % head_dim else width // head_dim)
+    if "head_dim" not in given and width % heads:
+        raise ConfigError(f"model.n_embd ({width}) must be a multiple of model.n_head ({heads}).")
+    group = base.n_head // base.n_kv_head
+    return {
+        "n_head": heads,
+        "head_dim": given.get("head_dim", width // heads),
+        "n_kv_head": heads // max(size for size in range(1, group + 1) if heads % size == 0),
+        "ffn_dim": -(-width * base.ffn_dim // base.n_embd),
+    }
+
+
+def family(config: ModelConfig) -> str | None:
+    """The preset whose kind of block this config has, at whatever size."""
+    traits = ("norm", "positions", "qk_norm", "activation")
+    for name, candidate in PRESETS.items():
+        if all(getattr(config, trait) == getattr(candidate, trait) for trait in traits):
+            return name
+    return None

@@ -1,0 +1,1 @@
+"""Weights on disk: containers (how bytes are stored) and layouts (what tensors are called)."""

@@ -1,0 +1,5 @@
+"""The checkpoints commands."""
+
+import typer
+
+commands = typer.Typer()

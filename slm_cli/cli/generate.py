@@ -1,0 +1,5 @@
+"""The generate commands."""
+
+import typer
+
+commands = typer.Typer()

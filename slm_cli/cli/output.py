@@ -1,0 +1,98 @@
+"""What every command shares in rendering: results to stdout, notices and progress to stderr."""
+
+import json
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
+
+from slm_cli.progress import Progress
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SECONDS_PER_LINE = 5.0
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that a terminal shows it and does not obey it."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+@cache
+def console(stderr: bool = True) -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def notice(message: str, style: str | None = None) -> None:
+    if sys.stderr.isatty():
+        console().print(printable(message), style=style, soft_wrap=True)
+    else:
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+class NoticeHandler(logging.Handler):
+    """Shows what the library logs."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, allow_nan=False), flush=True)
+
+
+def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), right: Sequence[int] = ()) -> None:
+    """Plain columns on stdout. `right` lists the columns to align right."""
+    from rich.table import Table
+
+    table = Table(*header, box=None, show_header=bool(header), pad_edge=False)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    for index, column in enumerate(table.columns):
+        column.overflow, column.justify = "fold", "right" if index in right else "left"
+    console(stderr=False).print(table)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """A bar for each task on a terminal; a plain line every few seconds otherwise."""
+    if not sys.stderr.isatty():
+        yield _progress_lines()
+        return
+    from rich import progress as bars
+
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    tasks: dict[str, bars.TaskID] = {}
+    with bars.Progress(*columns, console=console(), transient=True, redirect_stdout=False) as display:
+
+        def update(task: str, done: int, total: int | None) -> None:
+            if task not in tasks:
+                tasks[task] = display.add_task(printable(task), total=total)
+            display.update(tasks[task], completed=done, total=total)
+
+        yield update
+
+
+def _progress_lines() -> Progress:
+    due = time.monotonic() + _SECONDS_PER_LINE
+
+    def update(task: str, done: int, total: int | None) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_PER_LINE
+            notice(f"{task}: {done / total:.0%}" if total else f"{task}: {done:,}")
+
+    return update

@@ -1,0 +1,1 @@
+"""Sources to documents to token shards to batches. No torch."""

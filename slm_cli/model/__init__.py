@@ -1,0 +1,1 @@
+"""The one Transformer, its KV cache and its loss."""

@@ -1,0 +1,49 @@
+import logging
+import os
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from slm_cli.cli.app import main
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Keep tests out of the user's cache. Parallel workers share one, so kernels compile once."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["SLM_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+
+
+@pytest.fixture(autouse=True)
+def _library_logging():
+    """Undo the command line's log handler, so that `caplog` sees notices in the next test."""
+    yield
+    logger = logging.getLogger("slm_cli")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture
+def slm(capsys):
+    """Run the command line in this process and check its exit status: `slm("--version").out`."""
+
+    def run(*args, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        out, err = capsys.readouterr()
+        assert (stop.value.code or 0) == status, err
+        return SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
