@@ -1,0 +1,1 @@
+"""Speed measurements beside peers. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,3 @@
+from slm_cli.cli.app import main
+
+main()

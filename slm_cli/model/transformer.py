@@ -1,0 +1,181 @@
+"""The one Transformer. Every preset and every imported model is this class with another config."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from slm_cli.arch.config import ModelConfig
+from slm_cli.arch.tensors import tensor_table
+from slm_cli.model.arrays import to_array, to_tensor
+from slm_cli.model.layers import Attender, Block, Linear, Norm, Rotation
+
+IGNORED = -100  # a target that takes no part in the loss
+INIT_STD = 0.02
+
+
+class Output(NamedTuple):
+    logits: Tensor  # [B, T, V]
+    loss: Tensor | None  # the mean over targets, if any were given
+
+
+class Transformer(nn.Module):
+    frequencies: Tensor
+
+    def __init__(self, config: ModelConfig, *, initialise: bool = True) -> None:
+        super().__init__()
+        self.config = config
+        self.embed = Linear(config.n_embd, config.vocab_size)  # its rows are looked up
+        if config.positions == "learned":
+            self.positions = Linear(config.n_embd, config.block_size)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+        self.final_norm = Norm(config, config.n_embd)
+        if not config.tied:
+            self.head = Linear(config.n_embd, config.vocab_size)
+        # Held as integer bits, so that casting the model to bf16 cannot round them.
+        exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+        self.register_buffer("frequencies", (1 / config.rope_theta**exponents).view(torch.int32), False)
+        if initialise:
+            self._initialise()
+
+    @classmethod
+    def from_weights(
+        cls,
+        config: ModelConfig,
+        weights: Mapping[str, np.ndarray],
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+    ) -> Self:
+        """A model in eval mode with a copy of `weights`."""
+        model = cls(config, initialise=False)
+        for name, parameter in model.named_parameters():
+            tensor = to_tensor(weights[name])
+            if tensor.shape != parameter.shape:
+                raise ValueError(f"{name} has shape {list(tensor.shape)}, not {list(parameter.shape)}")
+            parameter.data = torch.empty(tensor.shape, dtype=dtype).copy_(tensor)
+        return model.to(device).eval()
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """On a CPU these share the parameters' memory."""
+        return {name: to_array(parameter) for name, parameter in self.named_parameters()}
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.embed if self.config.tied else self.head).weight
+
+    def hidden(
+        self,
+        ids: Tensor,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        cache: Attender | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The final states [B, T, D], computed in `dtype`. Checks nothing, so never waits for the device.
+
+        `mask` [B, 1, T, T] is true where a query may see a key; without it attention is causal.
+        """
+        if positions is None:
+            positions = torch.arange(ids.shape[1], device=ids.device)[None]
+        x = F.embedding(ids, self.embed.weight)
+        if self.config.positions == "learned":
+            x = x + F.embedding(positions, self.positions.weight)
+        x = F.dropout(x.to(dtype or x.dtype), self.config.dropout, self.training)
+        rotation = self._rotation(positions, x.dtype) if self.config.positions == "rope" else None
+        for layer, block in enumerate(self.blocks):
+            # Only a cache needs the index; without it all blocks share one compiled graph.
+            x = block(x, rotation, mask, cache, 0 if cache is None else layer)
+        return self.final_norm(x)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.head_weight.to(hidden.dtype))
+
+    def forward(
+        self, ids: Tensor, targets: Tensor | None = None, attention_mask: Tensor | None = None
+    ) -> Output:
+        """Logits for ids [B, T], and their loss against `targets`. `attention_mask` is 0 at padding."""
+        mask = self._check(ids, attention_mask)
+        if targets is not None:
+            self._check_ids("targets", targets, like=ids, ignored=IGNORED)
+        logits = self.logits(self.hidden(ids, mask=mask))
+        if targets is None:
+            return Output(logits, None)
+        return Output(logits, F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten()))
+
+    def next_token_logits(self, ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """[B, V]: what follows each sequence's last token that is not padding."""
+        hidden = self.hidden(ids, mask=self._check(ids, attention_mask))
+        kept = torch.ones_like(ids) if attention_mask is None else attention_mask != 0
+        return self.logits(hidden[torch.arange(len(ids)), kept.cumsum(1).argmax(1)])
+
+    def attention_weights(self, ids: Tensor, attention_mask: Tensor | None = None) -> list[Tensor]:
+        """Each layer's attention probabilities [B, H, T, T]."""
+        mask = self._check(ids, attention_mask)
+        recorder = _Recorder(causal_mask(ids) if mask is None else mask)
+        self.hidden(ids, cache=recorder)
+        return recorder.weights
+
+    @torch.no_grad()
+    def _initialise(self) -> None:
+        config = self.config
+        residual = {"zero": 0.0, "scaled": (2 * config.n_layer) ** -0.5, "normal": 1.0}[config.residual_init]
+        for name, spec in tensor_table(config).items():
+            if spec.role in ("gain", "bias"):
+                self.get_parameter(name).fill_(spec.role == "gain")
+            else:
+                self.get_parameter(name).normal_(0, INIT_STD * (residual if spec.role == "residual" else 1))
+
+    def _rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
+        angles = positions[..., None, None] * self.frequencies.view(torch.float32)  # [B, T, 1, d / 2]
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+
+    def _check(self, ids: Tensor, attention_mask: Tensor | None) -> Tensor | None:
+        """Refuse what `hidden` cannot take, and turn a key-padding mask into its `mask`."""
+        if ids.ndim != 2:
+            raise ValueError(f"ids must have shape [batch, length], not {list(ids.shape)}")
+        if not 1 <= ids.shape[1] <= self.config.block_size:
+            raise ValueError(f"a sequence holds 1 to {self.config.block_size} tokens, not {ids.shape[1]}")
+        self._check_ids("ids", ids, like=ids)
+        if attention_mask is None:
+            return None
+        _check_shape("attention_mask", attention_mask, ids)
+        itself = torch.eye(ids.shape[1], dtype=torch.bool, device=ids.device)  # leaves no row empty
+        return causal_mask(ids) & ((attention_mask != 0)[:, None, None] | itself)
+
+    def _check_ids(self, name: str, ids: Tensor, like: Tensor, ignored: int = 0) -> None:
+        _check_shape(name, ids, like)
+        if ids.dtype != torch.long:
+            raise TypeError(f"{name} must be torch.long, not {ids.dtype}")
+        if torch.compiler.is_compiling():  # reading values would break the graph
+            return
+        wrong = ids[((ids < 0) | (ids >= self.config.vocab_size)) & (ids != ignored)]
+        if len(wrong):
+            raise ValueError(f"{name} must lie in 0..{self.config.vocab_size - 1}, but hold {int(wrong[0])}")
+
+
+def causal_mask(ids: Tensor) -> Tensor:
+    return torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool, device=ids.device).tril()
+
+
+def _check_shape(name: str, tensor: Tensor, ids: Tensor) -> None:
+    if tensor.shape != ids.shape:
+        raise ValueError(f"{name} must have the shape of ids, {list(ids.shape)}, not {list(tensor.shape)}")
+
+
+class _Recorder:
+    """Attention written out, since the fused kernel never forms the probabilities."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.mask = mask
+        self.weights: list[Tensor] = []
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
+        scores = q @ k.mT / math.sqrt(q.shape[-1])
+        self.weights.append(scores.masked_fill(~self.mask, -math.inf).softmax(-1))
+        return self.weights[-1] @ v
