@@ -1,0 +1,137 @@
+"""The one inner loop: a panel of weights times a few rows, with every sum held in a register.
+
+Matrices and attention both use it, for one token or for many. A lane owns one output and adds its
+terms in a fixed order, so the result for a row is the same in a tile of any size.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from slm_cli.decode.cpu.kernels.formats import PANEL, read_column, read_int8_pairs
+from slm_cli.decode.cpu.kernels.simd import (
+    FLOATS, I8, I16, I32, I64, INTS, LANES, REGISTERS,
+    broadcast, call, fetch_soon, has, multiply_add, primitive, read, shuffle, write,
+)  # fmt: skip
+from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, MAX_TILE
+
+TILE = MAX_TILE if REGISTERS == 32 else 6
+"""The most rows in a tile: two sums each, with registers left for the weights and an input."""
+
+_FEW_ROWS = 2  # up to here a tile has too few sums to hide their latency, and runs two chains at once
+_PAIR_INSTRUCTION = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[LANES]
+
+
+class _Group(NamedTuple):
+    """Byte pointers for one group of columns."""
+
+    weights: ir.Value
+    inputs: ir.Value
+    ahead: ir.Value
+    pace: ir.Value
+
+
+def tile_for(format: str) -> Any:
+    """`tile(count, out, groups, weights, weight_step, inputs, input_step, ahead, ahead_step, laps)`.
+
+    It sets out[row, :PANEL] for `count` rows, at most TILE. `out` and each group of the inputs are
+    [row, GROUP]; inputs are int16 for int8 weights and floats otherwise. The steps are the bytes from
+    one group to the next. Meanwhile it prefetches from `ahead`, at 1 / `laps` of the pace of reading.
+    """
+    add_group = _add_int8_group if format == "int8" else _add_float_group
+
+    def emit(b: ir.IRBuilder, count: ir.Value, out: ir.Value, groups: ir.Value, *walks: ir.Value) -> None:
+        weights, weight_step, inputs, input_step, ahead, ahead_step, laps = walks
+        pace = b.udiv(I32(64), b.trunc(laps, I32))
+        for rows in range(1, TILE + 1):
+            with b.if_then(b.icmp_signed("==", count, I64(rows))):
+                totals = [_at(b, out, 4 * (row * GROUP + lane)) for row in range(rows) for lane in (0, LANES)]
+                for pointer in totals:
+                    write(b, pointer, FLOATS(0.0))
+                with cgutils.for_range(b, groups) as loop:
+                    starts = ((weights, weight_step), (inputs, input_step), (ahead, ahead_step))
+                    w, x, a = (_at(b, start, b.mul(loop.index, step)) for start, step in starts)
+                    add_group(b, format, rows, _Group(w, x, a, b.zext(pace, I64)), totals)
+
+    return primitive(types.void)(emit)
+
+
+def _add_float_group(b: ir.IRBuilder, format: str, rows: int, group: _Group, totals: list[ir.Value]) -> None:
+    """Each half of the group is summed by itself, and then joins the total."""
+    size, half = PANEL * GROUP_BYTES[format] // GROUP, GROUP // 2
+    chains = 2 if rows <= _FEW_ROWS else 1
+    with cgutils.for_range(b, I64(2 // chains)) as outer:
+        first = b.mul(outer.index, I64(half))
+        sums = _sums(b, FLOATS, chains, rows)
+        with cgutils.for_range(b, I64(half)) as loop:
+            column = b.add(first, loop.index)
+            _prefetch(b, group, column, chains * size)
+            w, x = (
+                _at(b, group.weights, b.mul(column, I64(size))),
+                _at(b, group.inputs, b.mul(column, I64(4))),
+            )
+            for chain, cells in enumerate(sums):
+                weights = read_column(b, format, _at(b, w, chain * half * size))
+                for row in range(rows):
+                    value = broadcast(b, read(b, _at(b, x, 4 * (row * GROUP + chain * half)), ir.FloatType()))
+                    for weight, cell in zip(weights, cells[2 * row :], strict=False):
+                        b.store(multiply_add(b, weight, value, b.load(cell)), cell)
+        for cells in sums:
+            for pointer, cell in zip(totals, cells, strict=True):
+                write(b, pointer, b.fadd(read(b, pointer, FLOATS), b.load(cell)))
+
+
+def _add_int8_group(b: ir.IRBuilder, format: str, rows: int, group: _Group, totals: list[ir.Value]) -> None:
+    """The group is summed exactly, in integers, and then scaled."""
+    size = 2 * PANEL
+    chains = 2 if rows <= _FEW_ROWS else 1
+    sums = _sums(b, INTS, chains, rows)
+    steps = GROUP // 2 // chains
+    with cgutils.for_range(b, I64(steps)) as loop:
+        _prefetch(b, group, loop.index, chains * size)
+        w = _at(b, group.weights, b.mul(loop.index, I64(chains * size)))
+        x = _at(b, group.inputs, b.mul(loop.index, I64(chains * 4)))
+        for chain, cells in enumerate(sums):
+            weights = read_int8_pairs(b, _at(b, w, (1 + chain) * size))
+            for row in range(rows):
+                pair = broadcast(b, read(b, _at(b, x, 2 * row * GROUP + 4 * chain), I32))
+                for weight, cell in zip(weights, cells[2 * row :], strict=False):
+                    products = _multiply_pairs(b, weight, b.bitcast(pair, weight.type))
+                    b.store(b.add(b.load(cell), products), cell)
+    _prefetch(b, group, I64(GROUP // 2), size)  # the scales make a group one step longer
+    scales = read_column(b, "bf16", group.weights)
+    for index, pointer in enumerate(totals):
+        exact = b.load(sums[0][index])
+        for cells in sums[1:]:
+            exact = b.add(exact, b.load(cells[index]))
+        write(
+            b, pointer, multiply_add(b, b.sitofp(exact, FLOATS), scales[index % 2], read(b, pointer, FLOATS))
+        )
+
+
+def _multiply_pairs(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """x[2i] * y[2i] + x[2i + 1] * y[2i + 1]. With VNNI, LLVM fuses it with the addition that follows."""
+    assert x.type.element == I16
+    if has("sse2"):
+        return call(b, f"llvm.x86.{_PAIR_INSTRUCTION}", INTS, x, y)
+    wide = ir.VectorType(I32, PANEL)
+    products = b.mul(b.sext(x, wide), b.sext(y, wide))
+    return b.add(*(shuffle(b, products, range(first, PANEL, 2)) for first in (0, 1)))
+
+
+def _sums(b: ir.IRBuilder, kind: ir.Type, chains: int, rows: int) -> list[list[ir.Value]]:
+    """Zeroed variables, two a row for each chain."""
+    return [[cgutils.alloca_once_value(b, kind(None)) for _ in range(2 * rows)] for _ in range(chains)]
+
+
+def _prefetch(b: ir.IRBuilder, group: _Group, step: ir.Value, size: int) -> None:
+    """Ask for as many cache lines as a step of `size` bytes reads."""
+    pace = b.lshr(b.mul(group.pace, I64(size)), I64(6))
+    for line in range(0, size, 64):
+        fetch_soon(b, _at(b, _at(b, group.ahead, b.mul(step, pace)), line))
+
+
+def _at(b: ir.IRBuilder, pointer: ir.Value, offset: ir.Value | int) -> ir.Value:
+    return b.gep(b.bitcast(pointer, I8.as_pointer()), [I64(offset) if isinstance(offset, int) else offset])

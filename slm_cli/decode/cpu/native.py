@@ -1,0 +1,82 @@
+"""Kernels as machine code: compiled on first use, kept in the user's cache, loaded without Numba.
+
+Numba's own cache misses edits to the functions that a kernel calls, and importing Numba to read it
+takes longer than loading a model. So the cache here is named after everything that the code depends on.
+"""
+
+import logging
+import os
+import threading
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+import xxhash
+
+from slm_cli.errors import SlmError
+from slm_cli.files import atomic, cache_dir
+
+log = logging.getLogger(__name__)
+
+_lock = threading.Lock()
+_addresses: dict[str, int] = {}
+
+
+def kernel(name: str, *variant: object) -> int:
+    """The address of the kernel that `kernels.<name>(*variant)` describes."""
+    symbol = "_".join(["slm", *name.split("."), *map(str, variant)])
+    with _lock:
+        if symbol not in _addresses:
+            path = cache_dir() / "kernels" / _fingerprint() / f"{symbol}.bin"
+            code = _read(path) or _compile(name, variant, symbol, path)
+            _linker().add_object_file(llvm.ObjectFileRef.from_data(code))
+            _linker().finalize_object()
+            _addresses[symbol] = _linker().get_function_address(symbol)
+        return _addresses[symbol]
+
+
+@cache
+def _fingerprint() -> str:
+    here = Path(__file__).parent
+    sources = [here / "layout.py", Path(__file__), *sorted(here.glob("kernels/*.py"))]
+    settings = [os.environ.get(f"NUMBA_{name}") for name in ("CPU_NAME", "CPU_FEATURES", "ENABLE_AVX", "OPT")]
+    target = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    facts = [llvmlite.__version__, target, settings, [source.read_bytes() for source in sources]]
+    return xxhash.xxh3_64_hexdigest(repr(facts).encode())
+
+
+def _read(path: Path) -> bytes | None:
+    """A file is a digest and then the code. One that is missing or damaged is compiled again."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    return stored[8:] if stored[:8] == xxhash.xxh3_64_digest(stored[8:]) else None
+
+
+def _compile(name: str, variant: tuple[object, ...], symbol: str, path: Path) -> bytes:
+    _say_once(logging.INFO, "Compiling the CPU kernels for this machine. It takes a few seconds, once.")
+    from slm_cli.decode.cpu.kernels.build import assemble, lower
+
+    code = assemble(lower(name, variant, symbol))
+    try:
+        with atomic(path) as draft:
+            draft.write_bytes(xxhash.xxh3_64_digest(code) + code)
+    except SlmError:
+        advice = "so every run compiles them. Set SLM_CACHE to a folder that can be written."
+        _say_once(logging.WARNING, f"Cannot keep the CPU kernels in {path.parent}, {advice}")
+    return code
+
+
+@cache
+def _say_once(level: int, message: str) -> None:
+    log.log(level, "%s", message)
+
+
+@cache
+def _linker() -> llvm.ExecutionEngine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
