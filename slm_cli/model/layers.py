@@ -35,11 +35,12 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
-    def __init__(self, config: ModelConfig, width: int) -> None:
+    def __init__(self, config: ModelConfig, per_head: bool = False) -> None:
         super().__init__()
-        self.kind, self.eps = config.norm, config.norm_eps
+        self.kind, self.eps = "rms" if per_head else config.norm, config.norm_eps
+        width = config.head_dim if per_head else config.n_embd
         self.weight = _parameter(width)
-        self.bias = _parameter(width) if config.norm_bias else None
+        self.bias = _parameter(width) if config.norm_bias and not per_head else None
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.to(x.dtype)  # mixed dtypes would lose the fused kernel
@@ -55,8 +56,8 @@ class Attention(nn.Module):
         self.config = config
         self.qkv = Linear(config.n_embd, config.q_dim + 2 * config.kv_dim, config.qkv_bias)
         if config.qk_norm:
-            self.q_norm = Norm(config, config.head_dim)
-            self.k_norm = Norm(config, config.head_dim)
+            self.q_norm = Norm(config, per_head=True)
+            self.k_norm = Norm(config, per_head=True)
         self.out = Linear(config.q_dim, config.n_embd, config.bias)
 
     def forward(
@@ -106,9 +107,9 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.dropout = config.dropout
-        self.attn_norm = Norm(config, config.n_embd)
+        self.attn_norm = Norm(config)
         self.attn = Attention(config)
-        self.ffn_norm = Norm(config, config.n_embd)
+        self.ffn_norm = Norm(config)
         self.ffn = FeedForward(config)
 
     def forward(

@@ -33,7 +33,7 @@ class Transformer(nn.Module):
         if config.positions == "learned":
             self.positions = Linear(config.n_embd, config.block_size)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
-        self.final_norm = Norm(config, config.n_embd)
+        self.final_norm = Norm(config)
         if not config.tied:
             self.head = Linear(config.n_embd, config.vocab_size)
         # Held as integer bits, so that casting the model to bf16 cannot round them.

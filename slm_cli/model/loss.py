@@ -1,0 +1,72 @@
+"""Cross-entropy fused with the head, so that the logits of a whole batch never exist at once."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from slm_cli.model.transformer import IGNORED
+
+ChunkLoss = Callable[[Tensor, Tensor, Tensor, int, bool], tuple[Tensor, Tensor | None]]
+
+_ALIGNMENT = 64  # tensor cores are several times slower on an odd vocabulary such as 50257
+
+
+def chunk_loss(
+    hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The loss of each row of `hidden` [N, D], and its gradient with respect to the logits."""
+    logits = hidden @ head.T
+    logits[:, vocab_size:] = -math.inf
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    chosen = logprobs.gather(1, targets)
+    if not with_gradient:
+        return -chosen, None
+    gradient = logprobs.exp_().to(hidden.dtype)
+    return -chosen, gradient.scatter_(1, targets, chosen.expm1().to(hidden.dtype))
+
+
+def summed_loss(
+    hidden: Tensor, head: Tensor, targets: Tensor, rows: int, chunk: ChunkLoss = chunk_loss
+) -> Tensor:
+    """The sum of the losses of `hidden` [B, T, D] against `targets` [B, T], taken `rows` at a time."""
+    return _HeadLoss.apply(
+        hidden.flatten(0, 1), head, targets.reshape(-1, 1), rows, chunk, torch.is_grad_enabled()
+    )
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Takes both gradients during the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, rows: int, chunk: ChunkLoss, training: bool
+    ) -> Tensor:
+        vocab_size = len(head)
+        head = head.detach().to(hidden.dtype)
+        if head.dtype != torch.float32:
+            head = F.pad(head, (0, 0, 0, -vocab_size % _ALIGNMENT))
+        counted = targets != IGNORED
+        hidden, targets = hidden.detach() * counted, targets * counted
+        losses, d_hidden = [], []
+        d_head = torch.zeros_like(head, dtype=torch.float32) if training else None
+        for states, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
+            loss, d_logits = chunk(states, head, wanted, vocab_size, training)
+            losses.append(loss)
+            if d_logits is not None and d_head is not None:
+                d_hidden.append(d_logits @ head)
+                if head.dtype == d_head.dtype:
+                    d_head.addmm_(d_logits.T, states)
+                else:
+                    d_head += d_logits.T @ states
+        if d_head is not None:
+            ctx.save_for_backward(torch.cat(d_hidden) * counted, d_head[:vocab_size])
+        return (torch.cat(losses) * counted).sum()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, d_head = ctx.saved_tensors
+        return d_hidden * upstream[0], d_head * upstream[0], None, None, None, None
