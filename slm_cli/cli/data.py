@@ -1,5 +1,105 @@
-"""The data commands."""
+"""`slm prepare` and `slm train-tokenizer`."""
+
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from slm_cli.cli.options import Encoding, Json, TextField, TokenizerName
+from slm_cli.cli.output import print_json, printable, progress_bar
+from slm_cli.errors import SlmError, UsageError
+from slm_cli.files import atomic
+from slm_cli.numbers import parse_count
+
 commands = typer.Typer()
+
+Src = Annotated[
+    str,
+    typer.Argument(
+        metavar="SRC",
+        help="A text, JSONL, CSV or Parquet file, a folder or glob of them, or hf:NAME[:CONFIG].",
+    ),
+]
+
+
+@commands.command(epilog="Example: slm prepare corpus/ --tokenizer gpt2 --out tokens")
+def prepare(
+    src: Src,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where to write. [default: the cache]")
+    ] = None,
+    tokenizer: TokenizerName = "gpt2",
+    max_tokens: Annotated[
+        str | None, typer.Option(metavar="N", help="Stop after this many tokens, such as 2B.")
+    ] = None,
+    text_field: TextField = "text",
+    encoding: Encoding = "utf-8",
+    as_json: Json = False,
+) -> None:
+    """Tokenise data ahead of training. slm train otherwise does this by itself."""
+    from slm_cli.data.prepare import prepare
+    from slm_cli.data.sources import Source
+    from slm_cli.text.vocabularies import load_tokenizer
+
+    limit = None if max_tokens is None else _count("--max-tokens", max_tokens)
+    source, vocabulary = Source(src, text_field, encoding), load_tokenizer(tokenizer or "gpt2")
+    with progress_bar() as progress:
+        corpus = prepare(source, vocabulary, out=out, max_tokens=limit, progress=progress)
+    folder = str(out or corpus.folder or source)
+    if not as_json:
+        print(printable(f"{folder}: {corpus.summary}"))
+        return
+    counts = {name: corpus.counts.get(name, 0) for name in ("empty", "separators", "no_reply")}
+    print_json(
+        {
+            "out": folder,
+            "tokens": len(corpus),
+            "documents": corpus.counts.get("documents"),
+            "bytes": corpus.text_bytes,
+            **counts,
+            "chat": corpus.is_chat,
+            "complete": corpus.is_complete,
+            "dtype": corpus.shards[0].dtype.name,
+            "digest": corpus.digest,
+            "tokenizer": {"kind": vocabulary.kind, "size": vocabulary.size, "digest": vocabulary.digest},
+        }
+    )
+
+
+@commands.command(epilog="Example: slm train-tokenizer corpus/ --vocab-size 8k --out tokenizer.model")
+def train_tokenizer(
+    src: Src,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write.")] = Path("tokenizer.model"),
+    vocab_size: Annotated[str, typer.Option(metavar="N", help="The number of pieces.")] = "32000",
+    text_field: TextField = "text",
+    encoding: Encoding = "utf-8",
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+) -> None:
+    """Train a lossless SentencePiece BPE vocabulary."""
+    from slm_cli.data.sources import Source
+    from slm_cli.data.vocabulary import train_tokenizer
+
+    size, out = _count("--vocab-size", vocab_size), out.expanduser()
+    if out.is_dir():
+        raise UsageError(f"--out {out} is a folder. Name a file, such as {out / 'tokenizer.model'}.")
+    with progress_bar() as progress:
+        tokenizer = train_tokenizer(Source(src, text_field, encoding), size, progress)
+    if (
+        out.exists()
+        and not force
+        and (out.stat().st_size != len(tokenizer.data) or out.read_bytes() != tokenizer.data)
+    ):
+        raise SlmError(f"{out} exists, and models may depend on it. Choose another --out, or add --force.")
+    with atomic(out) as draft:
+        draft.write_bytes(tokenizer.data)
+    print(printable(f"{out}: {tokenizer.size:,} pieces"))
+
+
+def _count(option: str, text: str) -> int:
+    try:
+        count = parse_count(text)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}.") from None
+    if count < 1:
+        raise UsageError(f"{option} must be at least 1, not {text}.")
+    return count

@@ -1,4 +1,4 @@
-"""What every vocabulary offers. A subclass says how to encode a short text and what bytes an id stands for."""
+"""What every vocabulary offers. A subclass encodes short texts and gives the bytes of each id."""
 
 import copy
 import hashlib

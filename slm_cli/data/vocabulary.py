@@ -1,0 +1,125 @@
+"""Train a lossless SentencePiece BPE vocabulary on a source."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import closing
+
+from slm_cli.data.documents import Reader
+from slm_cli.data.prepare import only_writer, prepared_tokenizer
+from slm_cli.data.sources import Source, hash_values
+from slm_cli.errors import SlmError, UsageError
+from slm_cli.files import atomic, cache_dir
+from slm_cli.machine import usable_cpus
+from slm_cli.progress import Progress, silent
+from slm_cli.text.tokenizer import Tokenizer
+from slm_cli.text.vocabularies import load_tokenizer
+
+MIN_SIZE, MAX_SIZE = 300, 1_000_000
+_SAMPLE_CHARS_PER_PIECE = 1000
+_MAX_SAMPLE_CHARS = 100 * 10**6
+_MAX_READ_CHARS = 2 * 10**9
+_EXCERPT_CHARS = 4096
+_LINE = re.compile(r"[^\n]{1,512}(?![^ \n])|[^\n]{1,512}")  # long lines are split, at a space if there is one
+
+_SETTINGS = {
+    "model_type": "bpe",
+    # Lossless: nothing is normalised, added or removed, and rare characters are spelt in bytes.
+    "normalization_rule_name": "identity",
+    "add_dummy_prefix": False,
+    "remove_extra_whitespaces": False,
+    "byte_fallback": True,
+    "character_coverage": 0.9995,
+    "allow_whitespace_only_pieces": True,
+    # CyberSLM's control tokens, so that its loader can use the file.
+    **{f"{name}_id": index for index, name in enumerate(("pad", "unk", "bos", "eos"))},
+    "bos_piece": "<bos>",
+    "eos_piece": "<eos>",
+}
+
+
+def train_tokenizer(source: Source, vocab_size: int, progress: Progress = silent) -> Tokenizer:
+    """The same text and size always give the same vocabulary, which is cached."""
+    if not MIN_SIZE <= vocab_size <= MAX_SIZE:
+        raise UsageError(
+            f"The vocabulary size must be from {MIN_SIZE} (256 bytes, control tokens and some pieces) "
+            f"to {MAX_SIZE:,}, not {vocab_size:,}."
+        )
+    if source.is_prepared or source.is_token_files:
+        theirs = prepared_tokenizer(source)
+        if theirs and (theirs.kind, theirs.size) == ("sentencepiece", vocab_size):
+            return theirs
+        raise SlmError(
+            f"{source} holds tokens, and a vocabulary is trained on text. "
+            "Give the text, or name the tokenizer that made them (tokenizer.path in a recipe)."
+        )
+    path = (
+        cache_dir()
+        / "tokenizers"
+        / f"{hash_values(source.fingerprint(progress), vocab_size, _SETTINGS)}.model"
+    )
+    if not path.exists():
+        with only_writer(path):
+            if not path.exists():  # unless another rank just wrote it
+                model = _train(source, vocab_size, progress)
+                with atomic(path) as draft:
+                    draft.write_bytes(model)
+    return load_tokenizer(path)
+
+
+def _train(source: Source, vocab_size: int, progress: Progress) -> bytes:
+    import sentencepiece
+
+    sample = _sample(source, min(vocab_size * _SAMPLE_CHARS_PER_PIECE, _MAX_SAMPLE_CHARS), progress)
+    if not any(map(str.strip, sample)):
+        raise SlmError(f"{source} holds no text to train a vocabulary on. Give other data.")
+    progress("Training the tokenizer", 0, None)
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.Train(
+            sentence_iterator=(line for excerpt in sample for line in _LINE.findall(excerpt)),
+            model_writer=model,
+            vocab_size=vocab_size,
+            num_threads=usable_cpus(),
+            minloglevel=2,
+            **_SETTINGS,
+        )
+    except (RuntimeError, ValueError) as error:
+        setting = "--vocab-size (tokenizer.vocab_size in a recipe)"
+        if most := re.search(r"value <= (\d+)", str(error)):
+            cause = f"can fill at most {most[1]} pieces. Lower {setting} to that, or give more text"
+        elif least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+            cause = f"needs at least {least[1]} pieces for its characters. Raise {setting}"
+        else:
+            cause = f"was refused by SentencePiece ({error}). Give other data"
+        raise SlmError(f"Cannot train a vocabulary of {vocab_size:,}: {source} {cause}.") from error
+    return model.getvalue()
+
+
+def _sample(source: Source, budget: int, progress: Progress) -> list[str]:
+    """About `budget` to twice `budget` characters, spread evenly over the files or from a stream's start."""
+    reader = Reader(source)
+    kept: list[str] = []
+    size, stride, read = 0, 1, 0
+    for index, excerpt in enumerate(_excerpts(reader)):
+        read += len(excerpt)
+        if index % stride == 0:
+            kept.append(excerpt)
+            size += len(excerpt)
+            progress(
+                "Sampling the text", *((read, budget) if source.is_stream else (reader.position, source.size))
+            )
+        if read >= (budget if source.is_stream else _MAX_READ_CHARS):
+            break
+        if size > 2 * budget:
+            kept, stride = kept[::2], 2 * stride
+            size = sum(map(len, kept))
+    return kept
+
+
+def _excerpts(reader: Reader) -> Iterator[str]:
+    with closing(reader.read()) as records:
+        for record in records:
+            for part in [record] if isinstance(record, str) else record:
+                text = part if isinstance(part, str) else part["content"]
+                yield from (text[at : at + _EXCERPT_CHARS] for at in range(0, len(text), _EXCERPT_CHARS))

@@ -1,0 +1,137 @@
+"""A corpus as numbered windows of the context's length, and the order in which a run draws them."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Sequence
+from math import isqrt
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from slm_cli.data.corpus import Corpus
+
+IGNORED = -100
+Int64s = NDArray[np.int64]
+
+
+class Batch(NamedTuple):
+    """Arrays of shape [windows, block_size]."""
+
+    inputs: Int64s
+    targets: Int64s
+    """IGNORED where the loss does not count."""
+    documents: Int64s | None
+    """For packed conversations, which one each position belongs to, counted from 0 in each window."""
+
+
+class Windows(ABC):
+    tokens: int
+    """The input tokens in one epoch, without padding."""
+    group_ends: Sequence[int] = ()
+    """If set, the first epoch shuffles only within these groups, so that reading more of a stream later
+    changes nothing that was already drawn."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, indices: Iterable[int]) -> Batch: ...
+
+    def shuffled(self, seed: int, start: int, count: int) -> Int64s:
+        """Draws `start` to `start + count` of an endless run of epochs, each with every window once."""
+        drawn, stop = [np.empty(0, np.int64)], start + count
+        while start < stop:
+            epoch, position = divmod(start, len(self))
+            low, high = 0, len(self)
+            if epoch == 0 and self.group_ends:
+                group = bisect_right(self.group_ends, position)
+                low, high = self.group_ends[group - 1] if group else 0, self.group_ends[group]
+            positions = np.arange(position, min(high, position + stop - start)) - low
+            drawn.append(low + permute(positions, high - low, f"{seed} {epoch} {low}"))
+            start += len(positions)
+        return np.concatenate(drawn)
+
+
+class TextWindows(Windows):
+    """Tokens `start` to `stop` side by side. Each but the first is a target once; the last window is padded."""
+
+    def __init__(self, corpus: Corpus, start: int, stop: int, block_size: int) -> None:
+        self._corpus, self._start, self._stop, self._block_size = corpus, start, stop, block_size
+        self.tokens = stop - start - 1
+
+    def __len__(self) -> int:
+        return -(-self.tokens // self._block_size)
+
+    def take(self, indices: Iterable[int]) -> Batch:
+        starts = [self._start + int(index) * self._block_size for index in indices]
+        rows = np.full((len(starts), self._block_size + 1), IGNORED, np.int64)
+        for row, start in zip(rows, starts, strict=True):
+            ids = self._corpus.read(start, min(start + len(row), self._stop))
+            row[: len(ids)] = ids
+        return Batch(np.maximum(rows[:, :-1], 0), rows[:, 1:].copy(), None)
+
+
+Span = tuple[int, int]
+"""Where some inputs start in the corpus, and how many they are. Their targets lie one further on."""
+
+
+class SequenceWindows(Windows):
+    """Conversations or lines, several to a window where they fit, none seeing another."""
+
+    def __init__(self, corpus: Corpus, windows: list[list[Span]], block_size: int) -> None:
+        self._corpus, self._windows, self._block_size = corpus, windows, block_size
+        self.tokens = sum(length for window in windows for _, length in window)
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def take(self, indices: Iterable[int]) -> Batch:
+        windows, is_target = [self._windows[index] for index in indices], self._corpus.targets
+        assert is_target is not None
+        inputs, documents = np.zeros((2, len(windows), self._block_size), np.int64)
+        targets = np.full_like(inputs, IGNORED)
+        for row, window in enumerate(windows):
+            at = 0
+            for start, length in window:
+                ids = self._corpus.read(start, start + length + 1).astype(np.int64)
+                inputs[row, at : at + length] = ids[:-1]
+                targets[row, at : at + length] = np.where(is_target[start + 1 :][:length], ids[1:], IGNORED)
+                at += length
+                documents[row, at:] += 1  # padding is one more document
+        return Batch(inputs, targets, documents if self._corpus.is_chat else None)
+
+
+def pack(spans: list[Span], block_size: int) -> list[list[Span]]:
+    """Best fit, longest first: each span joins the fullest window that has room for it."""
+    windows: list[list[Span]] = []
+    rooms: list[tuple[int, int]] = []  # (free positions, window), sorted
+    for span in sorted(spans, key=lambda span: -span[1]):
+        fit = bisect_left(rooms, (span[1], 0))
+        room, index = rooms.pop(fit) if fit < len(rooms) else (block_size, len(windows))
+        if index == len(windows):
+            windows.append([])
+        windows[index].append(span)
+        insort(rooms, (room - span[1], index))
+    return windows
+
+
+def permute(positions: Int64s, size: int, key: str) -> Int64s:
+    """Where a shuffle of range(size) takes `positions`, without building it.
+
+    A Feistel network permutes the smallest square that holds `size`; results past the end go round again.
+    """
+    side = np.uint64(isqrt(size - 1) + 1)
+    round_keys = [np.uint64(xxhash.xxh64_intdigest(key.encode(), turn)) for turn in range(6)]
+    values = positions.astype(np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = np.divmod(values[pending], side)
+        for round_key in round_keys:
+            noise = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
+            noise = (noise ^ noise >> np.uint64(32)) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, (left + (noise >> np.uint64(24))) % side
+        values[pending] = left * side + right
+        pending = pending[values[pending] >= size]
+    return values.astype(np.int64)
