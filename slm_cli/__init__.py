@@ -1,3 +1,20 @@
-"""Train small language models and generate from them."""
+"""Train small language models and generate from them. `load` opens one for use from Python."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from slm_cli.errors import SlmError
 
 __version__ = "0.1.0"
+__all__ = ["Completion", "Model", "SlmError", "load"]
+
+if TYPE_CHECKING:
+    from slm_cli.api import Model, load
+    from slm_cli.decode.job import Completion
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import the API at first use, so that the command line does not pay for it."""
+        if name in __all__:
+            return getattr(import_module("slm_cli.api"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

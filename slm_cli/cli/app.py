@@ -1,6 +1,5 @@
 """The `slm` command: its table of subcommands, and how a failure ends the process."""
 
-import logging
 import os
 import sys
 from typing import Annotated
@@ -8,12 +7,12 @@ from typing import Annotated
 import typer
 
 from slm_cli import __version__
-from slm_cli.cli import checkpoints, data, generate, train
-from slm_cli.cli.output import NoticeHandler, notice
+from slm_cli.cli import chat, checkpoints, data, evaluate, generate, train
+from slm_cli.cli.output import notice, show_notices
 from slm_cli.errors import SlmError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (train, generate, checkpoints, data):
+for group in (train, generate, chat, evaluate, checkpoints, data):
     app.add_typer(group.commands)
 
 
@@ -34,9 +33,7 @@ def options(
 
 def main(args: list[str] | None = None) -> None:
     """Run one command. Always ends in SystemExit."""
-    logger = logging.getLogger("slm_cli")
-    logger.handlers, logger.propagate = [NoticeHandler()], False
-    logger.setLevel(logging.INFO)
+    show_notices()
     try:
         try:
             app(args, prog_name="slm")

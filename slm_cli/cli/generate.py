@@ -1,5 +1,85 @@
-"""The generate commands."""
+"""slm generate."""
+
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from slm_cli.cli import decoding as shared
+from slm_cli.cli.decoding import DEFAULT
+from slm_cli.cli.options import Ckpt, Device, Encoding, Json, ModelSettings, TokenizerName
+from slm_cli.cli.output import notice
+from slm_cli.errors import UsageError
+
+if TYPE_CHECKING:
+    from slm_cli.decode.job import Completion
+
 commands = typer.Typer()
+
+
+@commands.command(epilog='Example: slm generate --ckpt runs/quickstart --prompt "def " --top-p 0.9')
+def generate(
+    context: typer.Context,
+    ckpt: Ckpt,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
+    prompts_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help='JSONL with "prompt", or one prompt per line.')
+    ] = None,
+    max_new_tokens: shared.MaxNewTokens = DEFAULT.max_new_tokens,
+    temperature: shared.Temperature = DEFAULT.temperature,
+    top_k: shared.TopK = DEFAULT.top_k,
+    top_p: shared.TopP = DEFAULT.top_p,
+    min_p: shared.MinP = DEFAULT.min_p,
+    repetition_penalty: shared.Penalty = DEFAULT.repetition_penalty,
+    seed: shared.Seed = None,
+    stop: shared.Stop = None,
+    ignore_eos: shared.IgnoreEos = False,
+    num_samples: Annotated[int, typer.Option(metavar="N", help="Completions of each prompt.")] = 1,
+    tokenizer: TokenizerName = None,
+    settings: ModelSettings = None,
+    encoding: Encoding = "utf-8",
+    quantize: shared.Quantize = None,
+    backend: shared.Backend = "auto",
+    device: Device = "auto",
+    threads: shared.Threads = None,
+    compile: shared.Compile = False,
+    logprobs: shared.Logprobs = False,
+    json: Json = False,
+) -> None:
+    """Continue a prompt, or many at once."""
+    sampling = shared.sampling_from(context.params)
+    prompts = [prompt or ""]
+    if prompts_file is not None:
+        if prompt is not None:
+            raise UsageError("Give --prompt or --prompts-file, not both.")
+        from slm_cli.decode.prompts import read_prompts
+
+        prompts = read_prompts(prompts_file.expanduser(), encoding)
+    events = shared.engine_from(context.params).stream(prompts, sampling)
+    if json or logprobs:
+        shared.print_completions(events)
+    else:
+        _print_text(events, (text for text in prompts for _ in range(num_samples)))
+
+
+def _print_text(events: Iterable["str | Completion"], prompts: Iterable[str]) -> None:
+    """Each prompt with its continuation as it arrives, and a rule between completions."""
+    openings = (text if index == 0 else f"---\n{text}" for index, text in enumerate(prompts))
+    started, tokens, is_open = time.perf_counter(), 0, False
+    try:
+        for event in events:
+            opening = "" if is_open else next(openings)
+            is_open = isinstance(event, str)
+            if isinstance(event, str):
+                shared.write(opening + event)
+            else:
+                shared.write(opening + "\n")
+                tokens += len(event.token_ids)
+    except KeyboardInterrupt:
+        shared.write("\n")
+        raise
+    if sys.stderr.isatty():
+        notice(f"{tokens:,} tokens, {tokens / (time.perf_counter() - started):,.0f} a second", style="dim")

@@ -1,11 +1,15 @@
 """What the engine asks of a back end: tokens in, logits out."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
+from slm_cli.decode.sampler import Sampler, Shortlist
+
+MAX_SLOTS = 64
+CACHE_BYTES = 2 << 30
 
 
 class Span(NamedTuple):
@@ -31,3 +35,25 @@ class Backend(Protocol):
 
     def copy(self, source: int, target: int, length: int) -> None:
         """Copy the first `length` cached positions from one slot to another."""
+
+
+@runtime_checkable
+class RemoteBackend(Backend, Protocol):
+    """A back end whose logits lie on a GPU. It reduces them there; both methods run `forward` first."""
+
+    def shortlist(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> list[Shortlist]:
+        """Draws for each output's sampler, among the first `vocab` ids. Valid until the next call."""
+
+    def score(self, spans: Sequence[Span], targets: Sequence[int], vocab: int) -> np.ndarray:
+        """For each output: its target's log-probability, and how many tokens rank before the target."""
+
+
+def step_tokens(backend: Backend) -> int:
+    """How many tokens to pass at once: enough to be efficient, few enough that Ctrl-C is noticed soon."""
+    return 2048 if isinstance(backend, RemoteBackend) else 256
+
+
+def slots_for(config: ModelConfig, length: int) -> int:
+    """How many sequences of `length` tokens to run at once."""
+    slot_bytes = 2 * 4 * config.n_layer * config.kv_dim * max(1, length)  # keys and values in float32
+    return max(1, min(MAX_SLOTS, CACHE_BYTES // slot_bytes))

@@ -1,0 +1,95 @@
+"""The Python interface: `slm_cli.load(ckpt)` and the model that it returns."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Unpack
+
+from slm_cli.checkpoint.open import open_checkpoint
+from slm_cli.decode.chat import Conversation
+from slm_cli.decode.choose import choose_backend, open_backend
+from slm_cli.decode.engine import Engine
+from slm_cli.decode.job import Completion
+from slm_cli.decode.settings import BackendName, Quantization, Sampling, SamplingOptions
+from slm_cli.errors import UsageError, suggest
+from slm_cli.text.chat import Message
+
+
+class Model:
+    """A loaded model. The options of its methods are those of `slm generate`, with underscores."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.config, self.tokenizer = engine.backend.config, engine.tokenizer
+
+    def generate(self, prompts: str | Iterable[str], **options: Unpack[SamplingOptions]) -> list[Completion]:
+        """Continue one prompt or many, as a batch. The completions keep the prompts' order."""
+        return self.engine.generate([prompts] if isinstance(prompts, str) else prompts, _sampling(options))
+
+    def stream(self, prompt: str, **options: Unpack[SamplingOptions]) -> Iterator[str]:
+        """The continuation of one prompt, piece by piece."""
+        sampling = _sampling(options)
+        if sampling.num_samples != 1:
+            raise UsageError("stream() gives one text. Use generate() for num_samples.")
+        return _pieces(self.engine.stream([prompt], sampling))
+
+    def chat(self, messages: str | Sequence[Message], **options: Unpack[SamplingOptions]) -> Completion:
+        """The reply to a conversation. What it shares with the previous call is not computed again."""
+        *_, completion = self._reply(messages, options)
+        assert isinstance(completion, Completion)
+        return completion
+
+    def stream_chat(
+        self, messages: str | Sequence[Message], **options: Unpack[SamplingOptions]
+    ) -> Iterator[str]:
+        """The text of `chat`, piece by piece."""
+        return _pieces(self._reply(messages, options))
+
+    def _reply(
+        self, messages: str | Sequence[Message], options: SamplingOptions
+    ) -> Iterator[str | Completion]:
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return Conversation(self.engine, messages).reply(_sampling(options))
+
+
+def load(
+    ckpt: str | os.PathLike[str],
+    *,
+    tokenizer: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, object] | None = None,
+    backend: BackendName = "auto",
+    device: str = "auto",
+    quantize: Quantization | None = None,
+    threads: int | None = None,
+    compile: bool = False,
+) -> Model:
+    """Open a run folder, a checkpoint file, a Hugging Face folder or a hub id.
+
+    `settings` holds the config fields that a foreign file does not say, such as `{"n_head": 8}`.
+    """
+    device = device.lower()
+    backend = choose_backend(backend, device, quantize, compile)
+    checkpoint = open_checkpoint(
+        os.fspath(ckpt), tokenizer=None if tokenizer is None else os.fspath(tokenizer), settings=settings
+    )
+    vocabulary = checkpoint.tokenizer  # its absence is reported before the weights are read
+    runner = open_backend(
+        backend,
+        checkpoint.config,
+        checkpoint.weights,
+        device=device,
+        quantize=quantize,
+        threads=threads,
+        compile=compile,
+    )
+    return Model(Engine(runner, vocabulary))
+
+
+def _sampling(options: SamplingOptions) -> Sampling:
+    for name in options.keys() - SamplingOptions.__annotations__:
+        raise UsageError(f"Unknown option {name}. {suggest(name, SamplingOptions.__annotations__)}")
+    return Sampling(**options)
+
+
+def _pieces(events: Iterator[str | Completion]) -> Iterator[str]:
+    return (event for event in events if isinstance(event, str))

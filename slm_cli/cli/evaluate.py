@@ -1,0 +1,79 @@
+"""slm eval."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from slm_cli.cli import decoding as shared
+from slm_cli.cli.options import Ckpt, Device, Encoding, Json, ModelSettings, TextField, TokenizerName
+from slm_cli.cli.output import print_json, print_table, progress_bar
+from slm_cli.errors import UsageError
+
+commands = typer.Typer()
+
+
+@commands.command("eval", epilog="Example: slm eval --ckpt runs/quickstart --data held-out.txt")
+def evaluate(
+    command: typer.Context,
+    ckpt: Ckpt,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="SRC", help="Text to score. Of conversations, only the replies count."),
+    ] = None,
+    choices: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help='JSONL with "context", "choices" and "answer", or HellaSwag rows.'),
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(metavar="N", help="Tokens in a window. The model's context, up to 8192.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=2, help="Read only about this many tokens of --data.")
+    ] = None,
+    text_field: TextField = "text",
+    encoding: Encoding = "utf-8",
+    tokenizer: TokenizerName = None,
+    settings: ModelSettings = None,
+    quantize: shared.Quantize = None,
+    backend: shared.Backend = "auto",
+    device: Device = "auto",
+    threads: shared.Threads = None,
+    json: Json = False,
+) -> None:
+    """Measure a model's loss on text, or its accuracy on multiple-choice questions."""
+    with progress_bar() as progress:
+        if data is not None and choices is None:
+            from slm_cli.data.prepare import prepare
+            from slm_cli.data.sources import Source
+            from slm_cli.evaluate.text import evaluate_text
+
+            source = Source(data, text_field, encoding)
+            engine = shared.engine_from(command.params)
+            corpus = prepare(source, engine.tokenizer, max_tokens=max_tokens, progress=progress)
+            scores = asdict(evaluate_text(engine, corpus, context, progress))
+        elif choices is not None and data is None:
+            from slm_cli.evaluate.choices import evaluate_choices, read_questions
+
+            questions = read_questions(choices.expanduser(), encoding)
+            scores = asdict(
+                evaluate_choices(shared.engine_from(command.params), questions, context, progress)
+            )
+        else:
+            raise UsageError("Give either --data SRC, to score text, or --choices FILE, to score answers.")
+    if json:
+        print_json(scores)
+    else:
+        print_table(
+            (name.replace("_", " "), _shown(name, scores)) for name in scores if "_stderr" not in name
+        )
+
+
+def _shown(name: str, scores: dict[str, float]) -> str:
+    value = scores[name]
+    if f"{name}_stderr" in scores:
+        return f"{value:.2%} ± {scores[f'{name}_stderr']:.2%}"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.4f}"
