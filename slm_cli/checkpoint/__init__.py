@@ -1,1 +1,1 @@
-"""Weights on disk: containers (how bytes are stored) and layouts (what tensors are called)."""
+"""Models in files. A format is a container (how tensors are stored) plus a layout (what they are called)."""

@@ -1,0 +1,1 @@
+"""How tensors are stored, whatever they mean. Reading maps the file and needs no torch."""

@@ -1,0 +1,95 @@
+"""Safetensors files, with an optional digest of the whole file.
+
+The digest is the first metadata entry, so it lies at a fixed place. It is the XXH3-64 of the file
+with the digest's own 16 hex digits left out.
+"""
+
+import json
+import struct
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from slm_cli.checkpoint.containers.contents import Contents, check_header_size
+from slm_cli.checkpoint.containers.mapped import map_file, pieces, release
+from slm_cli.checkpoint.problems import DamagedCheckpoint
+from slm_cli.checkpoint.values import BFLOAT16, Planned, raw_bytes
+from slm_cli.errors import SlmError
+
+# fmt: off
+_DTYPES = {code: np.dtype(kind) for code, kind in {
+    "F64": "f8", "F32": "f4", "F16": "f2", "BF16": BFLOAT16, "C64": "c8", "BOOL": "?",
+    "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2,
+    "I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1", "U64": "u8", "U32": "u4", "U16": "u2", "U8": "u1",
+}.items()}
+# fmt: on
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_DIGEST_START = 8 + len('{"__metadata__":{"slm_digest":"')
+_DIGEST_END = _DIGEST_START + 16
+_ALIGNMENT = 64
+
+
+def read_safetensors(path: Path) -> Contents:
+    data = map_file(path)
+    length = int.from_bytes(data[:8].tobytes(), "little")
+    if 8 + length > len(data):
+        raise DamagedCheckpoint(path, "its header is longer than the file, which is probably truncated")
+    check_header_size(path, length)
+    tensors = {}
+    try:
+        with safe_open(path, "np"):  # the library checks the header; its arrays would be copies
+            header = json.loads(data[8 : 8 + length].tobytes())
+        metadata = header.pop("__metadata__", None) or {}
+        for name, entry in header.items():
+            if entry["dtype"] not in _DTYPES:
+                raise SlmError(f"{path}: {name} has type {entry['dtype']}. Use the unquantised model.")
+            start, stop = (8 + length + offset for offset in entry["data_offsets"])
+            tensors[name] = data[start:stop].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    except (SafetensorError, ValueError, TypeError) as error:
+        raise DamagedCheckpoint(path, f"it is truncated or its header is wrong ({error})") from None
+    sealed = "slm_digest" in metadata or "slm" in metadata
+    return Contents(path, "safetensors", tensors, metadata, (), [partial(_check_digest, path, data)] * sealed)
+
+
+def _check_digest(path: Path, data: np.ndarray) -> None:
+    digest = xxhash.xxh3_64(data[:_DIGEST_START].data)
+    for piece in pieces(data[_DIGEST_END:]):
+        digest.update(piece)
+    if digest.hexdigest().encode() != data[_DIGEST_START:_DIGEST_END].tobytes():
+        raise DamagedCheckpoint(path, "its digest does not match, so it has changed since it was saved")
+
+
+def write_safetensors(
+    path: Path, tensors: Mapping[str, Planned], metadata: Mapping[str, str] = {}, *, sealed: bool = False
+) -> None:
+    """Write one tensor at a time. `sealed` adds the digest."""
+    order = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # keeps every tensor aligned
+    seal = {"slm_digest": "0" * 16} if sealed else {}
+    header: dict[str, object] = {"__metadata__": {**seal, "format": "pt", **metadata}}
+    offset = 0
+    for name in order:
+        plan = tensors[name]
+        if plan.dtype not in _CODES:
+            raise SlmError(f"Tensor {name} has type {plan.dtype}, which safetensors lacks. Write a .pt file.")
+        span = [offset, offset := offset + plan.nbytes]
+        header[name] = {"dtype": _CODES[plan.dtype], "shape": plan.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    head = struct.pack("<Q", len(text)) + text
+    digest = xxhash.xxh3_64(head[:_DIGEST_START] + head[_DIGEST_END:])
+    with path.open("wb") as file:
+        file.write(head)
+        for name in order:
+            array = tensors[name].make()
+            file.write(data := raw_bytes(array))
+            if sealed:
+                digest.update(data)
+            release(array)
+        if sealed:
+            file.seek(_DIGEST_START)
+            file.write(digest.hexdigest().encode())

@@ -1,0 +1,35 @@
+"""How far a foreign checkpoint was trained, under the names that its trainer used."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from slm_cli.checkpoint.containers.contents import Contents, read_json
+from slm_cli.checkpoint.locate import Place
+from slm_cli.errors import SlmError
+
+STEP_KEYS = ("step", "global_step", "iter_num", "completed_updates")
+LOSS_KEYS = ("train_loss", "val_loss", "best_val_loss", "loss")
+
+
+def history(contents: Contents, place: Place) -> tuple[int | None, dict[str, float]]:
+    """The step and the losses."""
+    entries = contents.entries
+    if contents.path.name == "model.pt" and (meta := place.find("meta.json")):  # CyberSLM's fine-tuning
+        with suppress(SlmError):  # the model does not depend on it
+            entries = read_json(meta) | entries
+    steps = _numbers(entries, STEP_KEYS).values()
+    return next(map(int, steps), None), _numbers(entries, LOSS_KEYS)
+
+
+def _numbers(entries: Mapping[Any, Any], keys: tuple[str, ...]) -> dict[str, float]:
+    found = {}
+    for key in keys:
+        value = entries.get(key)
+        value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+        if isinstance(value, int | float) and abs(value) < 1e18 and not math.isnan(value):
+            found[key] = float(value)
+    return found

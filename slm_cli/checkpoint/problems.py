@@ -1,0 +1,24 @@
+"""Why a checkpoint does not open, and the limits past which it is refused."""
+
+from collections.abc import Iterable
+
+from slm_cli.errors import SlmError
+
+MAX_HEADER_BYTES = 100_000_000  # a safetensors header, a pickle without its tensors, a JSON file
+MAX_PARAMETERS = 20_000_000_000
+
+
+class DamagedCheckpoint(SlmError):
+    """The bytes are not the ones that were written."""
+
+    def __init__(self, path: object, cause: object) -> None:
+        super().__init__(f"{path} is damaged: {cause}. Copy or download it again, or use an earlier save.")
+
+
+class UnknownModel(SlmError):
+    """The tensors can be read, but nothing says what function they compute."""
+
+
+def listed(names: Iterable[object], most: int = 6) -> str:
+    items = [str(name) for name in names]
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")

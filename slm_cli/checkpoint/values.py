@@ -1,0 +1,79 @@
+"""The numbers in a tensor: their types, whether they are finite, and making them only when needed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from slm_cli.errors import SlmError
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOATS: dict[str, np.dtype] = {"fp32": np.dtype("float32"), "bf16": BFLOAT16, "fp16": np.dtype("float16")}
+
+
+@dataclass(frozen=True)
+class Planned:
+    """An array that a writer makes when its turn comes, so that only one is in memory at a time."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    make: Callable[[], np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def planned(name: str, array: np.ndarray, dtype: np.dtype | None = None) -> Planned:
+    """Plan an existing array. `dtype` applies only if it holds floats."""
+    target = dtype if dtype is not None and is_float(array.dtype) else array.dtype
+    return Planned(array.shape, target, lambda: cast(name, array, target))
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def is_finite(array: np.ndarray) -> bool:
+    """Two integer maxima over the bits: many times faster than `isfinite` on 16-bit types, and no copy."""
+    if not is_float(array.dtype) or array.dtype.itemsize == 1 or not array.size:
+        return True
+    signed, unsigned = f"i{array.itemsize}", f"u{array.itemsize}"
+    infinities = np.array([np.inf, -np.inf], array.dtype)
+    return bool(
+        array.view(signed).max() < infinities.view(signed)[0]
+        and array.view(unsigned).max() < infinities.view(unsigned)[1]
+    )
+
+
+def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = array.astype(dtype)
+    if not is_finite(result) and not is_finite(result[np.isfinite(array)]):
+        raise SlmError(f"Tensor {name} has values too large for {dtype}. Use --dtype bf16 or --dtype fp32.")
+    return result
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def identity(array: np.ndarray) -> tuple[object, ...]:
+    """Equal for tensors that are one storage under two names."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+
+def same_values(first: np.ndarray, second: np.ndarray) -> bool:
+    """Bit for bit, in pieces, so that a difference ends it early."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    if identity(first) == identity(second):
+        return True
+    left, right, step = np.asarray(raw_bytes(first)), np.asarray(raw_bytes(second)), 1 << 18
+    return all(
+        np.array_equal(left[at : at + step], right[at : at + step]) for at in range(0, len(left), step)
+    )
