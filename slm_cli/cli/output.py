@@ -38,9 +38,14 @@ def notice(message: str, style: str | None = None) -> None:
         print(printable(message), file=sys.stderr, flush=True)
 
 
-class NoticeHandler(logging.Handler):
-    """Shows what the library logs."""
+def show_notices(level: int = logging.INFO) -> None:
+    """Show what the library logs."""
+    logger = logging.getLogger("slm_cli")
+    logger.handlers, logger.propagate = [_NoticeHandler()], False
+    logger.setLevel(level)
 
+
+class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         notice(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slm_cli.arch.config import ModelConfig
+from slm_cli.model import cpu_ops
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -43,6 +44,8 @@ class Norm(nn.Module):
         self.bias = _parameter(width) if config.norm_bias and not per_head else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.kind == "rms" and cpu_ops.applies(x):
+            return cpu_ops.RmsNorm.apply(x, self.weight, self.eps)
         weight = self.weight.to(x.dtype)  # mixed dtypes would lose the fused kernel
         if self.kind == "rms":
             return F.rms_norm(x, weight.shape, weight, self.eps)
@@ -73,6 +76,8 @@ class Attention(nn.Module):
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         if cache is not None:
             y = cache.attend(layer, q, k, v)
+        elif mask is None and cpu_ops.applies(q):
+            y = cpu_ops.CausalAttention.apply(q, k, v)
         else:
             grouped = config.n_kv_head != config.n_head
             y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)

@@ -1,0 +1,118 @@
+"""Shows a training run: live on a terminal, as plain lines otherwise."""
+
+import sys
+import time
+from contextlib import ExitStack
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from slm_cli.arch.tensors import count_parameters
+from slm_cli.arch.zoo import family
+from slm_cli.cli.output import console, notice, printable, progress_bar
+from slm_cli.numbers import short_bytes, short_count, short_duration
+from slm_cli.train.metrics import Row
+from slm_cli.train.watcher import Outline, Watcher
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_SECONDS_PER_LINE = 2.0
+
+
+def describe(run: Outline) -> list[str]:
+    config = run.config
+    budget = f"{run.steps:,} steps" if run.steps else "steps"
+    budget += f" of {run.batch_tokens:,} tokens"
+    if run.steps:
+        budget += f" = {short_count(run.steps * run.batch_tokens)} tokens"
+    budget += f", {run.epochs:,.3g} epochs" if run.epochs and run.epochs < 100 else ""
+    budget += f", {run.epochs:,.0f} epochs" if run.epochs and run.epochs >= 100 else ""
+    lines = {
+        "Model": f"{family(config) or 'custom'}, {count_parameters(config):,} parameters, "
+        f"{config.n_layer} × {config.n_embd}, context {config.block_size:,}",
+        "Tokenizer": f"{run.tokenizer}, {config.vocab_size:,} tokens",
+        "Data": run.data,
+        "Budget": budget,
+        "Device": f"{run.hardware}, micro-batch {run.micro_batch}",
+        "Memory": f"about {short_bytes(run.memory)}",
+    }
+    return [f"{label:<10} {text}" for label, text in lines.items()]
+
+
+def loss_curve(rows: list[Row]) -> str:
+    """Training loss as a line and validation loss as crosses, without the first plunge."""
+    import plotille
+
+    training = [(row["step"], row["loss"]) for row in rows if "loss" in row]
+    validation = [(row["step"], row["val_loss"]) for row in rows if "val_loss" in row and row["step"]]
+    if len(training) < 2:
+        return ""
+    shown = [loss for _, loss in training[len(training) // 25 :] + validation]
+    low, high, height = min(shown), max(shown) + 1e-3, 8
+    canvas = plotille.Canvas(60, height, xmin=0, ymin=low, xmax=training[-1][0] * 1.001, ymax=high)
+    for start, end in pairwise(training):
+        if max(start[1], end[1]) <= high:
+            canvas.line(*start, *end)
+    for step, loss in validation:
+        canvas.point(step, loss, marker="x")
+    labels = [f"{high:.3f}", *[""] * (height - 2), f"{low:.3f}"]
+    lines = [f"{label:>7} │{line}" for label, line in zip(labels, canvas.plot().splitlines(), strict=True)]
+    return "\n".join([*lines, f"{'':>7} └ loss by step, to {training[-1][0]:,} (x: held-out)"])
+
+
+class Dashboard(Watcher, ExitStack):
+    def __enter__(self) -> "Dashboard":
+        self._live = sys.stderr.isatty()
+        self._bars = self.enter_context(ExitStack())
+        self._progress = self._bars.enter_context(progress_bar())
+        self._latest: Row = {}
+        self._line_due = 0.0
+        return self
+
+    def progress(self, task: str, done: int, total: int | None) -> None:
+        self._progress(task, done, total)
+
+    def started(self, outline: Outline, step: int) -> None:
+        self._bars.close()
+        self._outline, self._steps, self._step, self._first_step = outline, outline.steps or 0, step, step
+        self._began = time.monotonic()
+        for line in describe(outline) + ([f"Resuming from step {step:,}."] if step else []):
+            notice(line)
+        if self._live:
+            from rich.live import Live
+
+            self.enter_context(
+                Live(console=console(), get_renderable=self._panel, transient=True, redirect_stdout=False)
+            )
+
+    def stepped(self, step: int) -> None:
+        self._step = step
+
+    def logged(self, row: Row) -> None:
+        self._latest |= row
+        self._step = row["step"]
+        position = f"step {row['step']:>{len(str(self._steps))}}/{self._steps}"
+        if "val_loss" in row:
+            notice(f"{position}  held-out loss {row['val_loss']:.4f}")
+        elif not self._live and (time.monotonic() >= self._line_due or row["step"] == self._steps):
+            self._line_due = time.monotonic() + _SECONDS_PER_LINE
+            notice(f"{position}  {self._figures()}")
+
+    def _figures(self) -> str:
+        row = self._latest
+        if "loss" not in row:
+            return f"running for {short_duration(time.monotonic() - self._began)}"
+        speed = max(row["tokens_per_s"], 0.1)
+        left = (self._steps - self._step) * self._outline.batch_tokens / speed
+        return (
+            f"loss {row['loss']:.4f}  {short_count(speed)} tokens/s  "
+            f"MFU {speed / self._outline.peak_tokens_per_s:.0%}  ETA {short_duration(left)}"
+        )
+
+    def _panel(self) -> "RenderableType":
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.text import Text
+
+        bar = ProgressBar(total=self._steps, completed=self._step, width=72)
+        return Group(Text(printable(f"step {self._step}/{self._steps}  {self._figures()}"), "bold"), bar)

@@ -1,0 +1,202 @@
+"""Recipes: the TOML files that describe a training run. A value of None or "auto" is chosen later."""
+
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from slm_cli.arch.config import ModelConfig, parse_settings
+from slm_cli.arch.zoo import preset
+from slm_cli.errors import SlmError, suggest
+from slm_cli.files import shipped
+from slm_cli.settings import (
+    ConfigError,
+    Count,
+    Fraction,
+    Natural,
+    Positive,
+    ProperFraction,
+    Range,
+    parse_section,
+)
+
+MAX_RECIPE_BYTES = 16 << 20
+BUDGETS = ("steps", "tokens", "epochs")
+DEFAULT_PIECES = 32_000
+
+
+@dataclass(frozen=True)
+class TokenizerSection:
+    kind: Literal["gpt2", "sentencepiece", "bytes", "words"] | None = None
+    vocab_size: Count | None = None
+    path: str | None = None
+    words: tuple[str, ...] | None = None
+
+    @property
+    def implied_kind(self) -> str:
+        return self.kind or ("words" if self.words else "sentencepiece" if self.vocab_size else "gpt2")
+
+    @property
+    def file(self) -> str | None:
+        """`path`, unless `kind` names a vocabulary that needs no file."""
+        return self.path if self.kind in (None, "sentencepiece") else None
+
+
+@dataclass(frozen=True)
+class DataSection:
+    source: str | None = None
+    val_source: str | None = None
+    val_fraction: ProperFraction | None = None
+    text_field: str = "text"
+    encoding: str = "utf-8"
+
+
+@dataclass(frozen=True)
+class TrainSection:
+    steps: Count | None = None
+    tokens: Count | None = None
+    epochs: Positive | None = None
+    batch_tokens: Annotated[int, Range(1, 1 << 27)] | None = None
+    context: Count | None = None
+    optimizer: Literal["muon", "adamw"] = "muon"
+    lr: Positive | None = None
+    weight_decay: Annotated[float, Range(0)] = 0.1
+    grad_clip: Annotated[float, Range(0)] = 1.0
+    warmup_steps: Natural | None = None
+    schedule: Literal["linear", "cosine"] = "linear"
+    decay_fraction: Fraction | None = None
+    final_lr_fraction: Fraction = 0.0
+    seed: Natural = 0
+    eval_tokens: Count | None = None
+    init_from: str | None = None
+    out: str | None = None
+    log_every: Count | None = None
+    eval_every: Count | None = None
+    save_every: Count | None = None
+    save_minutes: Positive = 10.0
+    micro_batch: Count | Literal["auto"] = "auto"
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    compile: bool | Literal["auto"] = "auto"
+    activation_checkpointing: bool = False
+
+
+@dataclass(frozen=True)
+class LogSection:
+    prompt: str = ""
+    tensorboard: bool = False
+    wandb: str | None = None
+
+
+SECTIONS = {"tokenizer": TokenizerSection, "data": DataSection, "train": TrainSection, "log": LogSection}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    preset: str | None = None
+    model: dict[str, Any] = field(default_factory=dict)
+    tokenizer: TokenizerSection = field(default_factory=TokenizerSection)
+    data: DataSection = field(default_factory=DataSection)
+    train: TrainSection = field(default_factory=TrainSection)
+    log: LogSection = field(default_factory=LogSection)
+    assigned: frozenset[tuple[str, str]] = frozenset()  # what came from the command line
+
+    @property
+    def out(self) -> Path:
+        return Path(self.train.out or f"runs/{self.name}").expanduser()
+
+    def model_config(self, vocab_size: int | None = None) -> ModelConfig:
+        """The model, for a vocabulary of `vocab_size` or else of the size that the recipe implies."""
+        if self.preset is None:
+            raise ConfigError(
+                f'Recipe {self.name} names no model. Add preset = "smolgpt" under [model], '
+                "or train from a checkpoint with --init-from."
+            )
+        return preset(self.preset, **self.model, vocab_size=vocab_size or self._vocab_size())
+
+    def _vocab_size(self) -> int:
+        section = self.tokenizer
+        if section.file:
+            from slm_cli.text.vocabularies import load_tokenizer
+
+            return load_tokenizer(section.file).size
+        sizes = {"gpt2": 50257, "bytes": 257, "words": len(section.words or ())}
+        return sizes.get(section.implied_kind, section.vocab_size or DEFAULT_PIECES)
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped("recipes").glob("*.toml"))}
+
+
+def find_recipe(name: str) -> Path | None:
+    """The TOML file that `name` stands for: a path, or else a shipped recipe."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() == ".toml" and path.is_file():
+        return path
+    return shipped_recipes().get(path.stem) if name in (path.stem, f"recipes/{path.stem}.toml") else None
+
+
+def load_recipe(name: str, assignments: Iterable[tuple[str, str, str]] = ()) -> Recipe:
+    """Read and check a recipe, after applying each (section, key, value) of `assignments`."""
+    path = find_recipe(name) or Path(name).expanduser()
+    if not path.is_file():
+        raise SlmError(f"No recipe {name}: not a file, nor a shipped one. {suggest(name, shipped_recipes())}")
+    try:
+        return _build(path.stem, _read(path), list(assignments))
+    except ConfigError as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise ConfigError(f"too large for a recipe (over {MAX_RECIPE_BYTES >> 20} MB). Text goes to --data.")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ConfigError("not UTF-8 text. Save the recipe as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"not valid TOML: {error}. Put text in straight quotes, and Windows paths in 'single quotes'."
+        ) from None
+
+
+def _build(name: str, tables: dict[str, Any], assignments: list[tuple[str, str, str]]) -> Recipe:
+    for section in (*tables, *(section for section, _, _ in assignments)):
+        if not isinstance(tables.get(section, {}), dict):
+            raise ConfigError(f"{section} must stand under a section heading such as [train].")
+        if section not in ("model", *SECTIONS):
+            raise ConfigError(f"Unknown section [{section}]. {suggest(section, ('model', *SECTIONS))}")
+    for section, key, value in assignments:
+        table = tables.setdefault(section, {})
+        if section == "train" and key in BUDGETS:
+            for budget in BUDGETS:
+                table.pop(budget, None)
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""  # as cmd.exe leaves them
+        table[key] = value[1:-1] if quoted else value
+
+    model = dict(tables.get("model", {}))
+    preset_name = model.pop("preset", None)
+    if "vocab_size" in model:
+        raise ConfigError("model.vocab_size follows the tokenizer. Set tokenizer.vocab_size instead.")
+    for key in model.keys() - (known := {"preset", *(setting.name for setting in fields(ModelConfig))}):
+        raise ConfigError(f"Unknown setting model.{key}. {suggest(key, known)}")
+    recipe = Recipe(
+        name,
+        preset=None if preset_name is None else str(preset_name).lower(),
+        model=parse_settings(model),
+        assigned=frozenset((section, key) for section, key, _ in assignments),
+        **{key: kind(**parse_section(kind, key, tables.get(key, {}))) for key, kind in SECTIONS.items()},
+    )
+    _check(recipe)
+    return recipe
+
+
+def _check(recipe: Recipe) -> None:
+    budgets = [f"train.{key}" for key in BUDGETS if getattr(recipe.train, key) is not None]
+    if len(budgets) > 1:
+        raise ConfigError(f"{' and '.join(budgets)} each set the length of the run. Keep one.")
+    if recipe.tokenizer.kind == "words" and not recipe.tokenizer.words:
+        raise ConfigError('tokenizer.kind = "words" needs the list in tokenizer.words.')
+    if recipe.preset and not recipe.train.init_from:
+        recipe.model_config(vocab_size=1)

@@ -1,0 +1,87 @@
+"""`--nproc`: one process per device on this machine, in the environment that torchrun would give them."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import TypeVar
+
+from slm_cli.errors import SlmError
+from slm_cli.train.signals import handling_stops
+
+T = TypeVar("T")
+
+_GRACE_SECONDS = 3  # for the others to report, once one process has failed
+
+
+def launch(job: Callable[[], T], count: int) -> T:
+    """Run `job` in `count` processes. Return the first one's result, or raise the first failure."""
+    context, port = multiprocessing.get_context("spawn"), _free_port()
+    pipes = [context.Pipe(duplex=False) for _ in range(count)]
+    workers = [
+        context.Process(target=_work, args=(job, rank, count, port, pipes[rank][1])) for rank in range(count)
+    ]
+    signals: list[int] = []
+
+    def forward(number: int) -> None:
+        signals.append(number)
+        for worker in filter(multiprocessing.Process.is_alive, workers):
+            (worker.kill if signals.count(signal.SIGINT) > 1 else worker.terminate)()
+
+    reports: dict[int, T | SlmError] = {}
+    with handling_stops(forward):
+        for worker, (_, sender) in zip(workers, pipes, strict=True):
+            worker.start()
+            sender.close()
+        waiting, patience = {receiver: rank for rank, (receiver, _) in enumerate(pipes)}, None
+        while waiting and (ready := wait(list(waiting), patience)):
+            for receiver in [receiver for receiver in waiting if receiver in ready]:
+                rank = waiting.pop(receiver)
+                try:
+                    reports[rank] = receiver.recv()
+                except EOFError:
+                    reports[rank] = SlmError(f"Process {rank} of the run died. The same command resumes it.")
+                if isinstance(reports[rank], SlmError):
+                    patience = _GRACE_SECONDS
+        for worker in workers:
+            worker.join(0 if patience else None)
+            worker.kill()
+            worker.join()
+    for report in reports.values():
+        if isinstance(report, SlmError):
+            raise SystemExit(128 + signals[0]) if signals else report
+    return reports[0]  # type: ignore[return-value]
+
+
+def _work(job: Callable[[], object], rank: int, count: int, port: int, report: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # until the loop starts, the launcher's SIGTERM stops us
+    numbers = {
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": count,
+        "LOCAL_WORLD_SIZE": count,
+        "MASTER_PORT": port,
+    }
+    os.environ.update({name: str(number) for name, number in numbers.items()}, MASTER_ADDR="127.0.0.1")
+    threading.Thread(target=_stop_when_orphaned, daemon=True).start()
+    try:
+        report.send(job())
+    except SlmError as error:
+        report.send(error)
+    except OSError as error:
+        report.send(SlmError(str(error)))
+
+
+def _stop_when_orphaned() -> None:
+    if launcher := multiprocessing.parent_process():
+        launcher.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

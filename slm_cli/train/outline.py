@@ -1,0 +1,92 @@
+"""What a run will cost, worked out before its first step."""
+
+import logging
+from dataclasses import replace
+
+from slm_cli.arch.config import ModelConfig
+from slm_cli.model.device import pick_device
+from slm_cli.numbers import short_count, short_duration
+from slm_cli.progress import Progress
+from slm_cli.recipe import Recipe
+from slm_cli.train import hardware as hw
+from slm_cli.train.plan import Plan, data_source, find_start, make_plan
+from slm_cli.train.tuning import choose_context, choose_sequences, count_steps
+from slm_cli.train.watcher import Outline
+
+log = logging.getLogger(__name__)
+
+_LONG_RUN_SECONDS = 86_400
+
+
+def dry_run(recipe: Recipe, device: str, ranks: int, progress: Progress) -> Outline:
+    """Local text is prepared, and so is ready for the real run. A hub dataset is left unread."""
+    hardware = hw.find_hardware(pick_device(device), recipe.train.precision)
+    if not data_source(recipe).location.startswith("hf:"):
+        return outline(make_plan(recipe, find_start(recipe, None, progress), None, progress), hardware, ranks)
+    config = find_start(recipe, None, progress).config if recipe.train.init_from else recipe.model_config()
+    return _sketch(recipe, config, hardware, ranks)
+
+
+def check_feasible(
+    recipe: Recipe, config: ModelConfig, hardware: hw.Hardware, ranks: int, warn: bool
+) -> None:
+    """Speak up before the data is prepared, which for a long run takes hours itself."""
+    hw.check_fits(config, hardware)
+    if warn:
+        warn_if_long(_sketch(recipe, config, hardware, ranks))
+
+
+def warn_if_long(run: Outline) -> None:
+    if run.steps and run.seconds and run.seconds > _LONG_RUN_SECONDS:
+        log.warning(
+            "%s tokens will take about %s on %s. For a shorter run, set train.tokens or train.steps, "
+            "or try the quickstart or tiny recipe.",
+            short_count(run.steps * run.batch_tokens),
+            short_duration(run.seconds),
+            run.hardware,
+        )
+
+
+def outline(
+    plan: Plan, hardware: hw.Hardware, ranks: int, micro_batch: int = 0, compiled: bool = False
+) -> Outline:
+    tuning = plan.tuning
+    sketch = _sketch(plan.recipe, plan.config, hardware, ranks, (tuning.steps, tuning.sequences, micro_batch))
+    return replace(
+        sketch,
+        tokenizer=plan.data.tokenizer.kind,
+        data=plan.data.summary,
+        epochs=plan.epochs,
+        hardware=sketch.hardware + ", compiled" * compiled,
+    )
+
+
+def _sketch(
+    recipe: Recipe,
+    config: ModelConfig,
+    hardware: hw.Hardware,
+    ranks: int,
+    known: tuple[int, int, int] = (0, 0, 0),
+) -> Outline:
+    """The outline as far as the recipe gives it. `known` is steps, sequences and micro-batch, or zeros."""
+    train, context = recipe.train, choose_context(recipe, config)
+    sequences = known[1] or choose_sequences(train, context)
+    steps = known[0] or count_steps(train, sequences, context, windows=0)
+    micro_batch = known[2] or min(
+        hw.choose_micro_batch(config, train, hardware, context), -(-sequences // ranks)
+    )
+    flops = hardware.peak_flops * (ranks if hardware.device.type == "cuda" else 1)
+    peak = flops / hw.flops_per_token(config, context)
+    return Outline(
+        config=config,
+        tokenizer=recipe.tokenizer.implied_kind,
+        data=f"{recipe.data.source}, not read yet",
+        steps=steps or None,
+        epochs=None,
+        batch_tokens=sequences * context,
+        micro_batch=micro_batch,
+        hardware=f"{f'{ranks} × ' * (ranks > 1)}{hardware.name}, {hardware.precision}",
+        memory=hw.estimate_memory(config, train, hardware, micro_batch * context),
+        seconds=steps * sequences * context / (peak * hw.TYPICAL_MFU) or None,
+        peak_tokens_per_s=peak,
+    )
