@@ -8,7 +8,7 @@ import typer
 
 from slm_cli.cli import decoding as shared
 from slm_cli.cli.options import Ckpt, Device, Encoding, Json, ModelSettings, TextField, TokenizerName
-from slm_cli.cli.output import print_json, print_table, progress_bar
+from slm_cli.cli.output import notice, print_json, print_table, progress_bar
 from slm_cli.errors import UsageError
 
 commands = typer.Typer()
@@ -30,7 +30,7 @@ def evaluate(
         int | None, typer.Option(metavar="N", help="Tokens in a window. The model's context, up to 8192.")
     ] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=2, help="Read only about this many tokens of --data.")
+        int | None, typer.Option(metavar="N", min=2, help="Score only the first N tokens of --data.")
     ] = None,
     text_field: TextField = "text",
     encoding: Encoding = "utf-8",
@@ -52,7 +52,8 @@ def evaluate(
             source = Source(data, text_field, encoding)
             engine = shared.engine_from(command.params)
             corpus = prepare(source, engine.tokenizer, max_tokens=max_tokens, progress=progress)
-            scores = asdict(evaluate_text(engine, corpus, context, progress))
+            notice(f"Scoring {source}: {corpus.summary}.")
+            scores = asdict(evaluate_text(engine, corpus, context, max_tokens, progress))
         elif choices is not None and data is None:
             from slm_cli.evaluate.choices import evaluate_choices, read_questions
 

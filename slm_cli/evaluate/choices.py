@@ -1,0 +1,150 @@
+"""Multiple choice: a model's answer is the choice that it finds likeliest after the context.
+
+The conventions are those of EleutherAI's lm-evaluation-harness, so that the figures can be compared.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slm_cli.data.rows import json_rows
+from slm_cli.decode.backend import slots_for, step_tokens
+from slm_cli.decode.engine import Engine
+from slm_cli.errors import SlmError
+from slm_cli.evaluate.scoring import UNSCORED, Passage, context_length, score, standard_error
+from slm_cli.progress import Progress, silent
+
+
+class Question(NamedTuple):
+    context: str
+    choices: list[str]
+    answer: int
+    place: str  # its file and line, for messages
+
+
+@dataclass(frozen=True)
+class ChoiceScores:
+    accuracy: float
+    accuracy_stderr: float
+    accuracy_norm: float  # with each choice's log-probability divided by its length in characters
+    accuracy_norm_stderr: float
+    questions: int
+
+
+class _Encoded(NamedTuple):
+    context: list[int]
+    choices: list[list[int]]
+
+
+def read_questions(path: Path, encoding: str = "utf-8") -> list[Question]:
+    questions = [_question(row, f"{path}, line {line}") for line, row in json_rows(path, encoding)]
+    if not questions:
+        raise SlmError(f'{path} holds no questions. Give JSONL rows with "context", "choices" and "answer".')
+    return questions
+
+
+def evaluate_choices(
+    engine: Engine, questions: Sequence[Question], context: int | None = None, progress: Progress = silent
+) -> ChoiceScores:
+    context = context_length(engine.backend.config, context)
+    size = step_tokens(engine.backend) // 16  # one choice of each of these questions about fills a step
+    right = right_norm = done = 0
+    while done < len(questions):
+        group = [_encode(engine, question, context) for question in questions[done : done + size]]
+        longest = max(len(item.context) + max(map(len, item.choices)) for item in group)
+        group = group[: slots_for(engine.backend.config, longest)]
+        for question, logprobs in zip(questions[done : done + size], _logprobs(engine, group), strict=False):
+            lengths = [len(choice) for choice in question.choices]
+            right += int(logprobs.argmax() == question.answer)
+            right_norm += int((logprobs / lengths).argmax() == question.answer)
+        done += len(group)
+        progress("Evaluating", done, len(questions))
+    plain, norm = right / done, right_norm / done
+    return ChoiceScores(plain, standard_error(plain, done), norm, standard_error(norm, done), done)
+
+
+def _logprobs(engine: Engine, group: Sequence[_Encoded]) -> list[np.ndarray]:
+    """Each question has a slot. Its context runs with its first choice; later choices overwrite that one."""
+    order = sorted((choice, slot) for slot, item in enumerate(group) for choice in range(len(item.choices)))
+
+    def passages() -> Iterator[Passage]:
+        for choice, slot in order:
+            context, ids = group[slot].context, group[slot].choices[choice]
+            start = len(context) - 1 if choice else 0
+            targets = [UNSCORED] * (len(context) - 1) + ids
+            yield Passage(slot, start, np.array((context + ids)[start:-1]), np.array(targets[start:]))
+
+    rows = np.concatenate(list(score(engine.backend, engine.vocab, passages())))
+    totals, at = [np.empty(len(item.choices)) for item in group], 0
+    for choice, slot in order:
+        count = len(group[slot].choices[choice])
+        totals[slot][choice] = rows[at : at + count, 0].sum()
+        at += count
+    return totals
+
+
+def _encode(engine: Engine, question: Question, limit: int) -> _Encoded:
+    """A choice follows a space unless it brings its own, and is tokenised together with the context."""
+    stem = question.context.rstrip()  # a space belongs to the token after it
+    context, choices = engine.encode(stem).ids, []
+    for choice in question.choices:
+        joined = not question.context or question.context != stem or choice[0].isspace()
+        text = question.context[len(stem) :] + ("" if joined else " ") + choice
+        whole = engine.encode(stem + text).ids
+        follows = stem and whole[: len(context)] == context
+        ids = whole[len(context) :] if follows else engine.tokenizer.encode(text, continued=bool(stem))
+        if not 0 < len(ids) <= limit:
+            raise SlmError(
+                f"{question.place}: a choice has {len(ids):,} tokens, but must have from 1 to the context's "
+                f"{limit:,}. Change the choice or --context."
+            )
+        choices.append(ids)
+    return _Encoded(context[-(limit + 1 - max(map(len, choices))) :], choices)
+
+
+def _question(row: dict[str, Any], place: str) -> Question:
+    if "endings" in row and "choices" not in row:
+        row = _from_hellaswag(row)
+    if missing := [field for field in ("context", "choices", "answer") if field not in row]:
+        raise SlmError(
+            f'{place} has no "{missing[0]}" (its fields: {", ".join(row)}). '
+            'A question needs "context", "choices" and "answer".'
+        )
+    context, choices, answer = row["context"], row["choices"], row["answer"]
+    texts = isinstance(choices, list) and all(isinstance(choice, str) and choice for choice in choices)
+    if not (isinstance(context, str) and texts and len(choices) > 1):
+        raise SlmError(
+            f'{place}: "context" must be text, and "choices" a list of two or more non-empty texts.'
+        )
+    if isinstance(answer, str):
+        readings = {index for index, choice in enumerate(choices) if answer in (choice, str(index))}
+        if len(readings) > 1 and answer.isdecimal():
+            raise SlmError(
+                f'{place}: "answer" {answer!r} could be a choice or an index. Write the index unquoted.'
+            )
+        answer = min(readings, default=answer)
+    if isinstance(answer, bool) or answer not in range(len(choices)):
+        raise SlmError(
+            f'{place}: "answer" must be an index from 0 to {len(choices) - 1} or one of the choices, '
+            f"not {answer!r:.60}."
+        )
+    return Question(context, choices, int(answer), place)
+
+
+def _from_hellaswag(row: dict[str, Any]) -> dict[str, Any]:
+    """The activity introduces the context, and WikiHow's bracketed tags go."""
+
+    def clean(text: object) -> str:
+        untagged = re.sub(r"\[[^\]\n]*\]", "", str(text).strip().replace(" [title]", ". "))
+        return untagged.replace("  ", " ")
+
+    found = {"answer": row["label"]} if "label" in row else {}
+    text = f"{row['ctx_a']} {str(row.get('ctx_b', '')).capitalize()}" if "ctx_a" in row else row.get("ctx")
+    if text is not None:
+        found["context"] = clean(f"{row['activity_label']}: {text}" if "activity_label" in row else text)
+    endings = row["endings"]
+    return row | found | {"choices": list(map(clean, endings)) if isinstance(endings, list) else endings}

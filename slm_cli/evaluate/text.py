@@ -1,0 +1,108 @@
+"""Loss on a corpus, in windows that do not overlap. Every token but the first is scored once."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from slm_cli.data.corpus import Corpus
+from slm_cli.decode.backend import slots_for, step_tokens
+from slm_cli.decode.engine import Engine
+from slm_cli.errors import SlmError
+from slm_cli.evaluate.scoring import UNSCORED, Passage, context_length, score, standard_error
+from slm_cli.progress import Progress, silent
+
+logger = logging.getLogger(__name__)
+
+Window = tuple[np.ndarray, np.ndarray]  # ids, and the same with UNSCORED for those that do not count
+
+
+@dataclass(frozen=True)
+class TextScores:
+    loss: float  # nats per token
+    perplexity: float
+    bits_per_byte: float  # over the bytes that the scored tokens spell
+    top1_accuracy: float
+    top1_accuracy_stderr: float
+    top5_accuracy: float
+    top5_accuracy_stderr: float
+    tokens: int
+    context: int
+    replies_only: bool
+
+
+def evaluate_text(
+    engine: Engine,
+    corpus: Corpus,
+    context: int | None = None,
+    max_tokens: int | None = None,
+    progress: Progress = silent,
+) -> TextScores:
+    """Score the corpus's first `max_tokens` tokens. Of conversations, only the replies count."""
+    backend, size = engine.backend, min(len(corpus), max_tokens or len(corpus))
+    context = context_length(backend.config, context)
+    typical = min(context, 64) if corpus.has_sequences else context
+    slots = min(slots_for(backend.config, context), math.ceil(step_tokens(backend) / typical))
+    occurrences = np.zeros(engine.vocab, np.int64)
+
+    def passages() -> Iterator[Passage]:
+        windows = (_sequence_windows if corpus.has_sequences else _text_windows)(corpus, size, context)
+        done = 0
+        for index, (ids, labels) in enumerate(windows):
+            progress("Evaluating", done, size)
+            done += len(ids) - 1
+            np.add.at(occurrences, labels[1:][labels[1:] != UNSCORED], 1)
+            yield Passage(index % slots, 0, ids[:-1], labels[1:])
+
+    nats, top1, top5 = 0.0, 0, 0
+    for rows in score(backend, engine.vocab, passages()):
+        nats -= float(rows[:, 0].sum())
+        top1, top5 = top1 + int((rows[:, 1] < 1).sum()), top5 + int((rows[:, 1] < 5).sum())
+    tokens = int(occurrences.sum())
+    if not tokens:
+        needed = "a reply that starts within the context" if corpus.is_chat else "at least 2 tokens"
+        raise SlmError(f"The data ({corpus.summary}) has nothing to score: it needs {needed}.")
+    seen = np.flatnonzero(occurrences).tolist()
+    spelt = sum(int(occurrences[token]) * len(engine.tokenizer.token_bytes(token)) for token in seen)
+    return TextScores(
+        loss=nats / tokens,
+        perplexity=math.exp(min(nats / tokens, 709)),  # any more overflows
+        bits_per_byte=nats / math.log(2) / max(1, spelt),
+        top1_accuracy=top1 / tokens,
+        top1_accuracy_stderr=standard_error(top1 / tokens, tokens),
+        top5_accuracy=top5 / tokens,
+        top5_accuracy_stderr=standard_error(top5 / tokens, tokens),
+        tokens=tokens,
+        context=context,
+        replies_only=corpus.is_chat,
+    )
+
+
+def _text_windows(corpus: Corpus, size: int, context: int) -> Iterator[Window]:
+    for start in range(0, size - 1, context):
+        ids = corpus.read(start, min(size, start + context + 1)).astype(np.int64)
+        yield ids, ids
+
+
+def _sequence_windows(corpus: Corpus, size: int, context: int) -> Iterator[Window]:
+    """No sequence sees another. A conversation is cut at the context, as it is in training."""
+    cut = skipped = 0
+    for whole, counted in corpus.sequences():
+        if size <= 0:
+            break
+        ids, size = whole[:size].astype(np.int64), size - len(whole)
+        if corpus.is_chat and len(ids) > context + 1:
+            ids, cut = ids[: context + 1], cut + 1
+            if not counted[1 : context + 1].any():
+                skipped += 1
+                continue
+        labels = np.where(counted[: len(ids)], ids, UNSCORED)
+        for start in range(0, len(ids) - 1, context):
+            yield ids[start : start + context + 1], labels[start : start + context + 1]
+    if cut:
+        logger.warning(
+            f"Cut {cut:,} conversations at the context of {context:,} tokens; "
+            f"{skipped:,} of them had no reply left and were skipped."
+        )
