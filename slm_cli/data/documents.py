@@ -75,11 +75,11 @@ class Reader:
                 _instruction(*map(row.get, fields)) if len(fields) > 1 else row[fields[0]] if row else None
             )
             if isinstance(value, str):
-                if self.is_chat is False and value.isascii() and len(value) < PIECE and "<|" not in value:
-                    if value and not value.isspace():  # the usual row, by the short way
-                        yield value
-                        continue
-                yield from self._from_text([_text(value, fields[0])])
+                text = _text(value, fields[0])
+                if self.is_chat is False and len(text) < PIECE and text.strip() and END_OF_TEXT not in text:
+                    yield text  # the usual row, by the short way
+                else:
+                    yield from self._from_text([text])
             elif value is None or value == []:
                 self.counts["empty"] += 1
             elif isinstance(value, list):

@@ -94,7 +94,7 @@ class InputFile:
             is_first = False
 
     def csv_rows(self, wanted: Collection[str]) -> Iterator[tuple[int, Row]]:
-        """The header is the first line that, cut at commas, semicolons, tabs or bars, names a `wanted` field."""
+        """The header is the first line that names a `wanted` field, whatever its delimiter."""
         lines = (line for _, line in self.lines())
         top = list(islice(lines, _TITLE_LINES))
         if not "".join(top).strip():

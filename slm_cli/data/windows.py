@@ -55,7 +55,7 @@ class Windows(ABC):
 
 
 class TextWindows(Windows):
-    """Tokens `start` to `stop` side by side. Each but the first is a target once; the last window is padded."""
+    """Tokens `start` to `stop`, side by side. Each but the first is a target once."""
 
     def __init__(self, corpus: Corpus, start: int, stop: int, block_size: int) -> None:
         self._corpus, self._start, self._stop, self._block_size = corpus, start, stop, block_size

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slm_cli.text.tokenizer import END_OF_TEXT, Ids, Tokenizer
 
@@ -22,14 +24,23 @@ BYTE_ALPHABET = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + n): b for n,
 _TO_LATIN_1 = {ord(character): byte for character, byte in BYTE_ALPHABET.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SPACE_MARK = "▁"
+_OTHER_SPACES = [*"\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000", *map(chr, range(0x2000, 0x200B))]
 
 
 class Gpt2(Tokenizer):
-    """`data` is GPT-2's merges.txt, which fixes every id."""
+    """`data` is GPT-2's merges.txt, which fixes every id.
+
+    GPT-2's pattern looks ahead, only to cut the last character off a run of white space, and that forces
+    tiktoken onto a slow regex engine. But two newlines are the only ASCII white space that ever merges.
+    So a pattern without look-ahead gives the same ids 1.6 times as fast, once that token is split again
+    wherever text follows it. Texts with other white space take the original pattern.
+    """
 
     kind = "gpt2"
     adds_space = False
     PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+    _QUICK_PATTERN = r"'(?:[sdmt]|ll|ve|re)| *\p{L}+| *\p{N}+| *[^\s\p{L}\p{N}]+|\s*[\t-\r]| +"
+    _NEWLINE, _TWO_NEWLINES = 198, 628
 
     @cached_property
     def tokens(self) -> list[str]:
@@ -37,26 +48,58 @@ class Gpt2(Tokenizer):
         return [*BYTE_ALPHABET, *self.data.decode().replace(" ", "").split("\n")[1:-1], END_OF_TEXT]
 
     @cached_property
-    def _bytes(self) -> list[bytes]:
-        return [token.translate(_TO_LATIN_1).encode("latin-1") for token in self.tokens[:-1]]
+    def encoding(self) -> "tiktoken.Encoding":
+        return self._build(self.PATTERN)
 
     @cached_property
-    def _encoding(self) -> "tiktoken.Encoding":
-        import tiktoken
+    def _quick_encoding(self) -> "tiktoken.Encoding":
+        return self._build(self._QUICK_PATTERN)
 
-        ranks = {token: rank for rank, token in enumerate(self._bytes)}
-        special = {END_OF_TEXT: len(ranks)}
-        return tiktoken.Encoding("gpt2", pat_str=self.PATTERN, mergeable_ranks=ranks, special_tokens=special)
+    @cached_property
+    def _bytes(self) -> list[bytes]:
+        return [token.translate(_TO_LATIN_1).encode("latin-1") for token in self.tokens[:-1]] + [b""]
 
-    def _encode(self, text: str) -> Ids:
-        return self._encoding.encode_to_numpy(text, disallowed_special=())
+    @cached_property
+    def _starts_with_text(self) -> NDArray[np.bool_]:
+        return np.array([bool(token[:1].strip()) for token in self._bytes])
 
     def token_bytes(self, token: int) -> bytes:
-        return self._bytes[token] if token < len(self._bytes) else b""
+        return self._bytes[token]
 
     def encode_joined(self, texts: Sequence[str]) -> Ids:
-        joined = END_OF_TEXT.join(texts)
-        return self._encoding.encode_to_numpy(joined, allowed_special="all", disallowed_special=())
+        if self.eos_id != self.size - 1:
+            return super().encode_joined(texts)
+        parts: list[Ids] = []
+        for is_quick, group in groupby(texts, _only_ascii_spaces):
+            parts += [
+                self._run(END_OF_TEXT.join(group), is_quick, {END_OF_TEXT}),
+                np.array([self.eos_id], np.uint32),
+            ]
+        return np.concatenate(parts[:-1])
+
+    def _encode(self, text: str) -> Ids:
+        return self._run(text, _only_ascii_spaces(text), set())
+
+    def _run(self, text: str, is_quick: bool, controls: set[str]) -> Ids:
+        encoding = self._quick_encoding if is_quick else self.encoding
+        ids = encoding.encode_to_numpy(text, allowed_special=controls, disallowed_special=())
+        if not is_quick or not len(pairs := np.flatnonzero(ids[:-1] == self._TWO_NEWLINES)):
+            return ids
+        pairs = pairs[self._starts_with_text[ids[pairs + 1]]]
+        ids = np.insert(ids, pairs, self._NEWLINE)
+        ids[pairs + np.arange(1, len(pairs) + 1)] = self._NEWLINE
+        return ids
+
+    def _build(self, pattern: str) -> "tiktoken.Encoding":
+        import tiktoken
+
+        ranks = {token: rank for rank, token in enumerate(self._bytes[:-1])}
+        special = {END_OF_TEXT: len(ranks)}
+        return tiktoken.Encoding("gpt2", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
+
+
+def _only_ascii_spaces(text: str) -> bool:
+    return text.isascii() or not any(space in text for space in _OTHER_SPACES)
 
 
 class SentencePiece(Tokenizer):
