@@ -1,4 +1,4 @@
-"""A foreign checkpoint's config, from its shapes, what it states, a matching preset and `--set`. No guesses."""
+"""A foreign checkpoint's config: from its shapes, what it states, a matching preset and `--set`."""
 
 import logging
 import re
@@ -34,7 +34,8 @@ def infer_config(
         known = {name: value for name, value in known.items() if name not in ("head_dim", "n_kv_head")}
     for name, tensor in (("vocab_size", "embed"), ("n_embd", "embed"), ("ffn_dim", "blocks.0.ffn.down")):
         if name not in known and (tensors or name != "ffn_dim"):
-            raise SlmError(f"{source}: {layout.theirs(f'{tensor}.weight')[0]} is missing or is no matrix.")
+            lost = layout.theirs(f"{tensor}.weight")[0]
+            raise UnknownModel(f"{source}: {lost} is missing or is no matrix. Use a complete checkpoint.")
     q_dim = widths[0] or known["n_embd"]
     if "head_dim" in known:
         known.setdefault("n_head", max(1, q_dim // known["head_dim"]))

@@ -18,6 +18,8 @@ class Layout:
     body: str = ""  # a prefix of everything but the head, which some files leave out
     transposed: bool = False  # a block's matrices are [in, out]
     interleaved: bool = False  # RoPE pairs channels 2i and 2i + 1
+    grouped: bool = False  # there may be fewer key/value heads than query heads
+    any_head_dim: bool = False  # the heads need not add up to the width
 
     def theirs(self, ours: str) -> list[str]:
         """Their names for one of our tensors; none if they have no such tensor."""
@@ -50,6 +52,7 @@ def _same(names: str) -> dict[str, str]:
 # fmt: off
 _ROPE = {"norm": "rms", "norm_bias": False, "positions": "rope"}
 _LEARNED = {"norm": "layer", "positions": "learned", "qk_norm": False}
+_ERF = _LEARNED | {"activation": "gelu", "norm_eps": 1e-5}
 _NO_BIAS = {"qkv_bias": False, "bias": False}
 _SWIGLU = _ROPE | {"activation": "swiglu", "qk_norm": False}
 _RELU2 = _ROPE | {"activation": "relu2", "qk_norm": True}
@@ -64,6 +67,7 @@ SMOLGPT = Layout(
     _block("norm1", "attn.q_proj attn.k_proj attn.v_proj", "attn.o_proj",
            "norm2", "ffn.c_fc", "ffn.c_proj", "attn.{}_norm"),
     traits=_RELU2 | _NO_BIAS | {"norm_eps": 1e-5}, usual={"tied": True, "residual_init": "zero"},
+    grouped=True,
     keys=_GPT_KEYS | _same("n_kv_head rope_theta") | {"ffn_dim": "hidden_dim"},
 )
 CYBERSLM = Layout(
@@ -81,13 +85,13 @@ MINIGPT = Layout(
     "minigpt", "blocks.", _top("token_embedding", "final_norm", positions="position_embedding"),
     _block("ln1", "attention.qkv", "attention.output_projection",
            "ln2", "feed_forward.net.0", "feed_forward.net.2"),
-    traits=_LEARNED | {"activation": "gelu", "norm_eps": 1e-5, "norm_bias": True, "qkv_bias": False, "bias": True},
+    traits=_ERF | {"norm_bias": True, "qkv_bias": False, "bias": True},
     usual={"tied": False, "residual_init": "normal"}, keys=_GPT_KEYS, needs=("n_head",),
 )
 NANOGPT = Layout(
     "nanogpt", "h.", _top("wte", "ln_f", positions="wpe"),
     _block("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"),
-    traits=_LEARNED | {"activation": "gelu", "norm_eps": 1e-5}, usual={"tied": True},
+    traits=_ERF, usual={"tied": True},
     keys=_GPT_KEYS, needs=("n_head",), body="transformer.",
 )
 LLAMA2C = Layout(
@@ -95,7 +99,7 @@ LLAMA2C = Layout(
     _block("attention_norm", "attention.wq attention.wk attention.wv", "attention.wo",
            "ffn_norm", "feed_forward.w1 feed_forward.w3", "feed_forward.w2"),
     traits=_SWIGLU | _NO_BIAS, usual={"tied": True, "norm_eps": 1e-5, "rope_theta": 10_000},
-    interleaved=True,
+    interleaved=True, grouped=True,
     keys=_same("vocab_size norm_eps") | {
         "n_embd": "dim", "n_layer": "n_layers", "n_head": "n_heads", "n_kv_head": "n_kv_heads",
         "block_size": "max_seq_len",
@@ -106,7 +110,8 @@ LLAMA2C = Layout(
 GPT2 = Layout(
     "gpt2", NANOGPT.block, NANOGPT.top, NANOGPT.modules,
     traits=_LEARNED | {"norm_bias": True, "qkv_bias": True, "bias": True},
-    usual={"tied": True, "norm_eps": 1e-5}, needs=("n_head", "activation"), body="transformer.", transposed=True,
+    usual={"tied": True, "norm_eps": 1e-5}, needs=("n_head", "activation"),
+    body="transformer.", transposed=True,
     keys=_same("vocab_size n_embd n_head n_layer") | {
         "block_size": "n_positions", "ffn_dim": "n_inner", "norm_eps": "layer_norm_epsilon",
         "tied": "tie_word_embeddings",
@@ -120,7 +125,7 @@ def _llama_like(name: str, traits: Mapping[str, object], attn_norm: str, ffn_nor
         _block(attn_norm, "self_attn.q_proj self_attn.k_proj self_attn.v_proj", "self_attn.o_proj",
                ffn_norm, up, "mlp.down_proj", "self_attn.{}_norm" if traits["qk_norm"] else ""),
         traits=traits, usual={"tied": True}, needs=("n_head", "rope_theta", "block_size", "norm_eps"),
-        body="model.",
+        body="model.", grouped=True, any_head_dim=True,
         keys=_same("vocab_size head_dim") | {
             "n_embd": "hidden_size", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads",
             "n_kv_head": "num_key_value_heads", "ffn_dim": "intermediate_size",
@@ -133,7 +138,9 @@ def _llama_like(name: str, traits: Mapping[str, object], attn_norm: str, ffn_nor
 _LLAMA_NAMES = "input_layernorm", "post_attention_layernorm", "mlp.gate_proj mlp.up_proj"
 LLAMA = _llama_like("llama", _SWIGLU, *_LLAMA_NAMES)
 QWEN3 = _llama_like("qwen3", _SWIGLU | _NO_BIAS | {"qk_norm": True}, *_LLAMA_NAMES)
-APERTUS = _llama_like("apertus", _RELU2 | _NO_BIAS, "attention_layernorm", "feedforward_layernorm", "mlp.up_proj")
+APERTUS = _llama_like(
+    "apertus", _RELU2 | _NO_BIAS, "attention_layernorm", "feedforward_layernorm", "mlp.up_proj"
+)
 
 
 # GGUF. A layout's name is its `general.architecture`.
@@ -141,7 +148,7 @@ def _gguf(name: str, traits: Mapping[str, object], qkv: str, up: str, interleave
     return Layout(
         name, "blk.", _top("token_embd", "output_norm", "output", "position_embd"),
         _block("attn_norm", qkv, "attn_output", "ffn_norm", up, "ffn_down", "attn_{}_norm"),
-        traits=traits, interleaved=interleaved,
+        traits=traits, interleaved=interleaved, grouped=name != "gpt2", any_head_dim=name != "gpt2",
     )
 
 

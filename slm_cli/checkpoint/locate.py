@@ -28,8 +28,8 @@ _FOLDER_FILES = (
     *("model.pt", "best.pt", "best/model.pt", "latest/model.pt", "ckpt.pt"),  # CyberSLM, nanoGPT, llama2.c
 )
 _IMPOSTORS = {
-    rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull` where it came from",
-    rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": "an HTML page, not a checkpoint. Download the raw file",
+    rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`",
+    rb"(\xef\xbb\xbf)?\s*<[!?a-z]": "an HTML page, not a checkpoint. Download the raw file",
     rb"GGUF": "a GGUF file, which slm writes but does not open. Give the checkpoint that it was made from",
     rb"\x1f\x8b": "a gzip archive. Unpack it first",
     rb"\x80[\x02-\x05]": "a plain pickle, which torch.save did not write. Give a model's checkpoint",

@@ -31,7 +31,7 @@ __all__ = ["DamagedCheckpoint", "Native", "load_native", "save_native"]
 
 VERSION = 1
 TOKENIZER_DATA = "tokenizer.data"
-_STATE = "state."
+STATE = "state."
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def save_native(
     state: Mapping[str, np.ndarray] | None = None,
 ) -> None:
     """Replace `path` in one step, or leave it as it was."""
-    arrays = {**weights, **{_STATE + name: array for name, array in (state or {}).items()}}
+    arrays = {**weights, **{STATE + name: array for name, array in (state or {}).items()}}
     if poisoned := [name for name, array in arrays.items() if not is_finite(array)]:
         raise SlmError(f"Not saving {path}: NaN or Inf in {listed(poisoned)}. Lower train.lr.")
     checked_weights(str(path), NATIVE, config, weights)
@@ -144,7 +144,7 @@ def read_native(contents: Contents) -> Native:
             "this slm reads. Upgrade slm-cli."
         )
     state = {
-        name.removeprefix(_STATE): tensors.pop(name) for name in contents.tensors if name.startswith(_STATE)
+        name.removeprefix(STATE): tensors.pop(name) for name in contents.tensors if name.startswith(STATE)
     }
     try:
         vocabulary, step = description["tokenizer"], description["step"]

@@ -1,6 +1,7 @@
 """Why a checkpoint does not open, and the limits past which it is refused."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from slm_cli.errors import SlmError
 
@@ -22,3 +23,8 @@ class UnknownModel(SlmError):
 def listed(names: Iterable[object], most: int = 6) -> str:
     items = [str(name) for name in names]
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+class ReadBackFailed(SlmError):
+    def __init__(self, path: Path, what: str) -> None:
+        super().__init__(f"{path.name} was not kept: {what} did not read back as written. Check the disk.")

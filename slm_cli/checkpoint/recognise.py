@@ -76,7 +76,8 @@ def recognise(contents: Contents) -> Recognised:
         kind = "".join(f" (it looks like {name}'s)" for name in _strangers(contents)[:1])
         raise UnknownModel(
             f"{contents.path} has an architecture that slm does not know{kind}. It runs SmolGPT, CyberSLM, "
-            "MiniGPT, nanoGPT, llama2.c, GPT-2, Llama and Qwen3; `slm inspect-ckpt --tensors` shows what is there."
+            "MiniGPT, nanoGPT, llama2.c, GPT-2, Llama and Qwen3; "
+            "`slm inspect-ckpt --tensors` shows what is there."
         )
     if layout is NANOGPT and _stores_inputs_first(tensors):
         layout = GPT2

@@ -23,7 +23,6 @@ class Stated:
     layout: Layout
     settings: dict[str, Any] = field(default_factory=dict)
     record: Mapping[Any, Any] = field(default_factory=dict)  # the config as they wrote it
-    origin: str = ""
 
 
 def stated_settings(layout: Layout, contents: Contents, place: Place) -> Stated:
@@ -34,14 +33,14 @@ def stated_settings(layout: Layout, contents: Contents, place: Place) -> Stated:
         if path := place.find(name):
             beside = _best_record(layout, str(path), read_json(path))
             if beside.settings:
-                return Stated(beside.layout, beside.settings | inside.settings, beside.record, beside.origin)
+                return Stated(beside.layout, beside.settings | inside.settings, beside.record)
     return inside
 
 
 def hf_settings(origin: str, config: Mapping[str, Any]) -> Stated:
     layout, record = read_hf_config(origin, config)
     settings = _translated(layout, record) | {name: record[name] for name in _FROM_HF}
-    return Stated(layout, _parsed(origin, settings), record, origin)
+    return Stated(layout, _parsed(origin, settings), record)
 
 
 def _sidecar_names(place: Place) -> Iterator[str]:
@@ -63,7 +62,9 @@ def _best_record(layout: Layout, origin: str, root: Mapping[Any, Any]) -> Stated
         records, key=lambda found: (len(_translated(layout, found[1])), "model_args" in found[0])
     )
     settings = _translated(layout, record)
-    return Stated(layout, _parsed(origin, _defaults(layout, location, record) | settings), record, origin)
+    if not settings:
+        return Stated(layout)
+    return Stated(layout, _parsed(origin, _defaults(layout, location, record) | settings), record)
 
 
 def _translated(layout: Layout, record: Mapping[Any, Any]) -> dict[str, Any]:

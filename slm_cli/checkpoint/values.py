@@ -58,8 +58,18 @@ def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return result
 
 
+def contiguous(array: np.ndarray) -> np.ndarray:
+    """In C order. A transposed matrix is copied in bands that stay in the cache, which NumPy does not do."""
+    if array.ndim != 2 or array.flags.c_contiguous:
+        return np.asarray(array, order="C")
+    result = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[1], 32):
+        result[:, start : start + 32] = array[:, start : start + 32]
+    return result
+
+
 def raw_bytes(array: np.ndarray) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return contiguous(array).reshape(-1).view(np.uint8).data
 
 
 def identity(array: np.ndarray) -> tuple[object, ...]:
@@ -73,6 +83,8 @@ def same_values(first: np.ndarray, second: np.ndarray) -> bool:
         return False
     if identity(first) == identity(second):
         return True
+    if first.flags.f_contiguous and second.flags.f_contiguous:
+        first, second = first.T, second.T
     left, right, step = np.asarray(raw_bytes(first)), np.asarray(raw_bytes(second)), 1 << 18
     return all(
         np.array_equal(left[at : at + step], right[at : at + step]) for at in range(0, len(left), step)

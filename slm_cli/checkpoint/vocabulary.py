@@ -78,13 +78,14 @@ class Vocabulary:
             if own or 0 <= self.size - tokenizer.size < _MAX_PADDING:
                 if not own:
                     log.info("Using the tokenizer %s.", path)
-                return self._with_hf_settings(tokenizer) if own else tokenizer
+                return tokenizer
             passed = f" ({path} has {tokenizer.size:,} tokens)"
         if self.size in _GPT2_SIZES:
             return load_tokenizer("gpt2")
         raise NoTokenizer(
-            f"{self.place.name} holds no tokenizer, and none for its {self.size:,} tokens lies beside it{passed}. "
-            "Add --tokenizer with gpt2, bytes, a SentencePiece .model, a tokenizer.json or a meta.pkl."
+            f"{self.place.name} holds no tokenizer, and none for its {self.size:,} tokens "
+            f"lies beside it{passed}. Add --tokenizer with gpt2, bytes, a SentencePiece .model, "
+            "a tokenizer.json or a meta.pkl."
         )
 
     def _load(self, path: Path) -> Tokenizer:
@@ -126,7 +127,9 @@ class Vocabulary:
         return tokenizer.with_settings(bos_id=bos_id, eos_id=next(iter(stops), None), stop_ids=stops)
 
     def _with_habits(self, tokenizer: Tokenizer) -> Tokenizer:
-        """CyberSLM and llama2.c start with BOS, and llama2.c also ends with it."""
+        """How the model's family starts and stops: CyberSLM with BOS, llama2.c with BOS at both ends."""
+        if "model_type" in self.record and isinstance(tokenizer, HuggingFace | SentencePiece):
+            return self._with_hf_settings(tokenizer)
         if self.layout not in (CYBERSLM, LLAMA2C):
             return tokenizer
         starts = (tokenizer.controls[name] for name in ("<bos>", "<s>") if name in tokenizer.controls)

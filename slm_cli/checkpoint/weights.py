@@ -11,7 +11,7 @@ from slm_cli.arch.tensors import TensorSpec, count_parameters, tensor_table
 from slm_cli.checkpoint.containers.mapped import release
 from slm_cli.checkpoint.layouts import Layout
 from slm_cli.checkpoint.problems import MAX_PARAMETERS, listed
-from slm_cli.checkpoint.values import FLOATS, Planned, cast, is_finite, is_float
+from slm_cli.checkpoint.values import FLOATS, Planned, cast, contiguous, is_finite, is_float
 from slm_cli.errors import SlmError
 from slm_cli.numbers import short_count
 
@@ -50,15 +50,7 @@ def _rearranged(array: np.ndarray, piece: Piece, *, importing: bool) -> np.ndarr
     if piece.rotary:
         pairs = (piece.rotary // 2, 2) if importing else (2, piece.rotary // 2)
         return array.reshape(-1, *pairs, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
-    return _transposed(array) if piece.transposed else array
-
-
-def _transposed(matrix: np.ndarray) -> np.ndarray:
-    """In bands that stay in the cache, which NumPy's own copy does not do."""
-    result = np.empty(matrix.shape[::-1], matrix.dtype)
-    for start in range(0, len(matrix), 32):
-        result[:, start : start + 32] = matrix[start : start + 32].T
-    return result
+    return array.T if piece.transposed else array
 
 
 def _mismatches(layout: Layout, config: ModelConfig, tensors: Mapping[str, np.ndarray]) -> list[str]:
@@ -85,7 +77,7 @@ def _mismatches(layout: Layout, config: ModelConfig, tensors: Mapping[str, np.nd
 
 
 class Weights(Mapping[str, np.ndarray]):
-    """Stored tensors under our names, C-contiguous. Each is made when asked for, and refused unless finite."""
+    """Stored tensors under our names, as views where possible. Each is refused unless it is finite."""
 
     def __init__(
         self, source: str, layout: Layout, config: ModelConfig, tensors: Mapping[str, np.ndarray]
@@ -102,11 +94,16 @@ class Weights(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         pieces, dtype = self._pieces[name], self.dtype(name)
         parts = [_rearranged(self._checked(piece.name, dtype), piece, importing=True) for piece in pieces]
-        array = np.require(parts[0], requirements="CA") if len(parts) == 1 else np.concatenate(parts)
-        for stored in (self._tensors[piece.name] for piece in pieces):
-            if not np.may_share_memory(array, stored):
-                release(stored)
+        if len(parts) == 1:
+            return np.require(parts[0], requirements="A")
+        array = np.concatenate(parts)
+        self.release(name)
         return array
+
+    def release(self, name: str) -> None:
+        """Give back the file's pages of a tensor that has been copied. Its arrays stay readable."""
+        for piece in self._pieces[name]:
+            release(self._tensors[piece.name])
 
     def _checked(self, stored: str, dtype: np.dtype) -> np.ndarray:
         array = self._tensors[stored]
@@ -148,7 +145,7 @@ def checked_weights(
 def exported(
     weights: Weights, layout: Layout, config: ModelConfig, dtype: np.dtype | None
 ) -> dict[str, Planned]:
-    """Their tensors for `config`, which may add biases (as zeros) and a head (as the embedding) to `weights`."""
+    """Their tensors. `config` may add zero biases, add the embedding as a head, or drop padding rows."""
     last: dict[str, np.ndarray] = {}  # the pieces of a fused tensor come in a row
 
     def make(ours: str, piece: Piece, target: np.dtype) -> np.ndarray:
@@ -157,10 +154,10 @@ def exported(
         if ours not in last:
             last.clear()
             last[ours] = weights[ours]
-        rows = last[ours][piece.rows]
-        result = cast(piece.name, _rearranged(rows, piece, importing=False), target)
+        rows = _rearranged(last[ours][piece.rows], piece, importing=False)
+        result = cast(piece.name, contiguous(rows), target)
         if not np.may_share_memory(result, rows):
-            release(rows)
+            weights.release(ours)
         return result
 
     plans = {}

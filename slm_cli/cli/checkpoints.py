@@ -1,5 +1,182 @@
-"""The checkpoints commands."""
+"""count-params, inspect-ckpt and convert."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from slm_cli.cli.options import (
+    CKPT_HELP,
+    Json,
+    ModelSettings,
+    TokenizerName,
+    model_settings,
+    parse_assignments,
+)
+from slm_cli.cli.output import print_json, print_table, printable
+from slm_cli.errors import SlmError, UsageError, suggest
+from slm_cli.numbers import parse_count, short_bytes, short_count
+
+if TYPE_CHECKING:
+    from slm_cli.checkpoint.report import Report
+
 commands = typer.Typer()
+
+CkptArgument = Annotated[str, typer.Argument(metavar="CKPT", help=CKPT_HELP)]
+
+
+@commands.command("count-params", epilog="Example: slm count-params smolgpt --max 100M")
+def count_params(
+    model: Annotated[
+        str, typer.Argument(metavar="NAME|RECIPE|CKPT", help="A preset, a recipe or a checkpoint.")
+    ],
+    most: Annotated[
+        str | None, typer.Option("--max", metavar="COUNT", help="Exit with 1 above this.")
+    ] = None,
+    assignments: ModelSettings = None,
+    as_json: Json = False,
+) -> None:
+    """Count a model's parameters, by component. Tied weights count once."""
+    try:
+        limit = None if most is None else parse_count(most)
+    except ValueError as error:
+        raise UsageError(f"--max: {error}.") from None
+    components = _components(model, assignments)
+    total = sum(components.values())
+    if as_json:
+        print_json({"total": total, "trainable": total, "components": components})
+    else:
+        rows = [*components.items(), ("total", total)]
+        shares = [(name, f"{count:,}", f"{count / max(total, 1):.1%}") for name, count in rows]
+        print_table(shares, ("component", "parameters", "share"), right=(1, 2))
+    if limit is not None and total > limit:
+        raise SlmError(f"{model} has {total:,} parameters, {total - limit:,} more than --max {most} allows.")
+
+
+def _components(model: str, assignments: list[str] | None) -> dict[str, int]:
+    from slm_cli.arch.tensors import parameters_by_component
+    from slm_cli.arch.zoo import PRESETS, preset
+    from slm_cli.recipe import find_recipe, load_recipe, shipped_recipes
+
+    if model.lower() in PRESETS:
+        return parameters_by_component(preset(model.lower(), **model_settings(assignments)))
+    if find_recipe(model) or model.lower().endswith(".toml"):
+        return parameters_by_component(load_recipe(model, parse_assignments(assignments)).model_config())
+    if model.isidentifier() and not Path(model).exists():
+        raise SlmError(
+            f"{model} is no preset, recipe or file. {suggest(model, {*PRESETS, *shipped_recipes()})}"
+        )
+    from slm_cli.checkpoint.report import count_checkpoint
+
+    return count_checkpoint(model, model_settings(assignments))
+
+
+@commands.command("inspect-ckpt", epilog="Example: slm inspect-ckpt runs/quickstart --verify")
+def inspect_ckpt(
+    ckpt: CkptArgument,
+    tensors: Annotated[
+        bool, typer.Option("--tensors", help="List every tensor with its statistics.")
+    ] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read everything; exit with 1 on a bad checksum, NaN or Inf.")
+    ] = False,
+    tokenizer: TokenizerName = None,
+    assignments: ModelSettings = None,
+    as_json: Json = False,
+) -> None:
+    """Say what a checkpoint is, and why it will not load."""
+    from slm_cli.checkpoint.report import inspect_checkpoint
+
+    settings = model_settings(assignments)
+    report = inspect_checkpoint(ckpt, settings=settings, tokenizer=tokenizer, tensors=tensors, check=verify)
+    if as_json:
+        print_json(asdict(report))
+    else:
+        print_table((label, text) for label, text in _facts(report, verify) if text)
+        if report.tensors:
+            print()
+            _print_tensors(report.tensors)
+        for label, lines in (("Note", report.notes), ("Problem", report.problems)):
+            for line in lines:
+                print(f"\n{label}: {printable(line)}")
+    if report.damaged:
+        raise SlmError(f"{ckpt} fails verification. {report.problems[0]}")
+
+
+def _facts(report: "Report", verified: bool) -> Iterator[tuple[str, str]]:
+    yield "file", report.file
+    yield "format", report.format + (f", {report.layout} layout" if report.layout else "")
+    yield "architecture", report.architecture or "unknown"
+    yield "parameters", f"{report.parameters:,} ({short_count(report.parameters)})"
+    yield from ((f"  {name}", f"{count:,}") for name, count in report.components.items())
+    yield "config", " ".join(f"{key}={value}" for key, value in (report.config or {}).items())
+    yield "dtypes", ", ".join(f"{name} ({count:,} tensors)" for name, count in report.dtypes.items())
+    yield from (("tied", " = ".join(names)) for names in report.tied)
+    yield "prefixes", " ".join(report.prefixes)
+    if tokenizer := report.tokenizer:
+        extras = ", inside the file" * tokenizer["embedded"] + ", chat template" * bool(
+            tokenizer["chat_template"]
+        )
+        yield (
+            "tokenizer",
+            f"{tokenizer['kind']}, {tokenizer['size']:,} tokens, {tokenizer['digest'][:8]}{extras}",
+        )
+    yield "step", "" if report.step is None else f"{report.step:,}"
+    yield from ((name.replace("_", " "), f"{loss:.4f}") for name, loss in report.losses.items())
+    yield "optimizer", report.optimizer or "none"
+    yield "other entries", ", ".join(report.entries)
+    yield "verified", "no bad checksum, NaN or Inf" if verified and not report.damaged else ""
+
+
+def _print_tensors(tensors: list[dict[str, Any]]) -> None:
+    """Plain lines: a table would fold long names, which are there to be searched for."""
+    statistics = ("mean", "std", "min", "max")
+    rows = [("tensor", "shape", "dtype", *statistics)]
+    for tensor in tensors:
+        numbers = ("-" if tensor[name] is None else f"{tensor[name]:.3g}" for name in statistics)
+        rows.append((printable(tensor["name"]), str(tensor["shape"]), tensor["dtype"], *numbers))
+    widths = [min(80, max(map(len, column))) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@commands.command(epilog="Example: slm convert runs/quickstart model.gguf --dtype q8_0")
+def convert(
+    ckpt: CkptArgument,
+    dst: Annotated[
+        Path,
+        typer.Argument(metavar="DST", help="A .pt, .safetensors or .gguf file, or a Hugging Face folder."),
+    ],
+    to: Annotated[
+        Literal["slm", "smolgpt", "cyberslm", "minigpt", "hf", "gguf"] | None,
+        typer.Option("--to", case_sensitive=False, help="Whose layout to write. Default: by DST's ending."),
+    ] = None,
+    dtype: Annotated[
+        Literal["fp32", "bf16", "fp16", "q8_0"] | None,
+        typer.Option("--dtype", case_sensitive=False, help="Default: as stored. q8_0 is for GGUF."),
+    ] = None,
+    tokenizer: TokenizerName = None,
+    assignments: ModelSettings = None,
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="From .pt to .pt, keep only the weights and their config.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace DST if it exists.")] = False,
+) -> None:
+    """Strip wrapper prefixes, change container, or export to transformers or llama.cpp."""
+    from slm_cli.checkpoint.convert import convert as write
+
+    dst, settings = dst.expanduser(), model_settings(assignments)
+    kind = write(
+        ckpt,
+        dst,
+        to=to,
+        dtype=dtype,
+        tokenizer=tokenizer,
+        settings=settings,
+        weights_only=weights_only,
+        force=force,
+    )
+    size = sum(file.stat().st_size for file in (dst.iterdir() if dst.is_dir() else [dst]) if file.is_file())
+    print(printable(f"Wrote {dst} ({kind}, {short_bytes(size)}) and read it back."))

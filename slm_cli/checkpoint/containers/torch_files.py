@@ -38,7 +38,7 @@ class Archive:
 
 
 def read_torch(path: Path) -> Contents:
-    with _reading(path):
+    with reading(path):
         archive = read_archive(path)
         root = InertUnpickler(archive.pickle, archive.storage).load()
     if isinstance(root, Inert) and "_modules" in root:
@@ -55,7 +55,7 @@ def read_torch(path: Path) -> Contents:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except NotImplementedError as error:
@@ -100,7 +100,7 @@ def _read_zip(path: Path, data: np.ndarray) -> Archive:
 
 
 def _read_legacy(data: np.ndarray) -> Archive:
-    """Five pickles (magic, version, platform, the object, storage keys), then each storage after its length."""
+    """Five pickles (magic, version, platform, object, storage keys), then each storage after its length."""
     stream = io.BytesIO(data[:MAX_HEADER_BYTES].tobytes())
     *_, body, keys = (next_pickle(stream) for _ in range(5))
     sizes: dict[str, int] = {}

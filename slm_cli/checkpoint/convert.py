@@ -1,0 +1,195 @@
+"""`slm convert`: choose what to write, write it aside, read it back, and only then move it in place."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from slm_cli.arch.config import ModelConfig
+from slm_cli.checkpoint.containers.contents import Contents
+from slm_cli.checkpoint.copying import copy_state_dict
+from slm_cli.checkpoint.export.originals import ORIGINALS, original_entries
+from slm_cli.checkpoint.history import optimizer_state
+from slm_cli.checkpoint.layouts import NATIVE
+from slm_cli.checkpoint.locate import TORCH_ENDINGS, Place, locate, read_place
+from slm_cli.checkpoint.native import describe, is_native, tokenizer_tensor, write_native
+from slm_cli.checkpoint.open import Checkpoint, identify, open_checkpoint, verify
+from slm_cli.checkpoint.problems import ReadBackFailed, UnknownModel
+from slm_cli.checkpoint.values import FLOATS, cast, same_values
+from slm_cli.checkpoint.vocabulary import NoTokenizer
+from slm_cli.checkpoint.weights import exported
+from slm_cli.errors import SlmError, UsageError
+from slm_cli.files import atomic
+from slm_cli.text.subword import SentencePiece
+from slm_cli.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_CONTAINERS = dict.fromkeys(TORCH_ENDINGS, ".pt") | {".safetensors": ".safetensors", ".gguf": ".gguf"}
+_FOLDER = "no ending"
+_TARGETS = {"slm": (".safetensors", ".pt"), "hf": (_FOLDER,), "gguf": (".gguf",)} | dict.fromkeys(
+    ORIGINALS, (".pt",)
+)
+
+
+def convert(
+    ckpt: str,
+    dst: Path,
+    *,
+    to: str | None = None,
+    dtype: str | None = None,
+    tokenizer: str | None = None,
+    settings: Mapping[str, object] | None = None,
+    weights_only: bool = False,
+    force: bool = False,
+) -> str:
+    """Write `ckpt` to `dst`, and say what kind of file that is."""
+    container = _container(dst, to, dtype)
+    _check_free(dst, container == _FOLDER, force)
+    place = locate(ckpt)
+    contents = read_place(place)
+    verify(contents)
+    floats = FLOATS.get(dtype or "")
+    pt_to_pt = (
+        container == ".pt" and contents.format.startswith("torch") and Path(ckpt).expanduser().is_file()
+    )
+    if (
+        to
+        or is_native(contents)
+        or container in (_FOLDER, ".gguf")
+        or ((tokenizer or settings) and not pt_to_pt)
+    ):
+        checkpoint: Checkpoint | None = identify(place, contents, settings)
+    else:
+        checkpoint = None if pt_to_pt else _if_described(place, contents, lenient=weights_only)
+    if checkpoint is None:
+        if tokenizer or settings:
+            log.warning("%s stays as it was, without --tokenizer and --set. --to slm would store them.", dst)
+        with atomic(dst) as draft:
+            copy_state_dict(contents, draft, container == ".pt", floats, weights_only)
+        return "state dict"
+    checkpoint = replace(checkpoint, tokenizer_name=tokenizer)
+    _ = checkpoint.weights  # strict, before anything is written
+    if not weights_only and optimizer_state(contents):
+        log.info("The optimizer state of %s is not part of an export.", checkpoint.source)
+    if container == _FOLDER:
+        _write_folder(dst, checkpoint, floats)
+        return "Hugging Face folder"
+    if container == ".gguf":
+        from slm_cli.checkpoint.export.gguf import write_gguf
+
+        with atomic(dst) as draft:
+            write_gguf(draft, checkpoint, dtype)
+        return "GGUF"
+    if to in ORIGINALS:
+        _write_original(dst, checkpoint, to, floats, force)
+        return f"{to} checkpoint"
+    _write_native(dst, checkpoint, container, floats)
+    return "slm checkpoint"
+
+
+def _container(dst: Path, to: str | None, dtype: str | None) -> str:
+    ending = dst.suffix.lower()
+    container = _CONTAINERS.get(ending, _FOLDER)
+    if container == _FOLDER and ending[1:].isalpha() and to != "hf" and not dst.is_dir():
+        raise UsageError(
+            f"{dst}: the ending {dst.suffix} is none of .pt, .safetensors and .gguf. "
+            "For a Hugging Face folder of that name, add --to hf."
+        )
+    if to and container not in _TARGETS[to]:
+        raise UsageError(f"--to {to} needs a name with {' or '.join(_TARGETS[to])}, not {dst}.")
+    if dtype == "q8_0" and container != ".gguf":
+        raise UsageError(f"--dtype q8_0 exists only in GGUF, not in {dst}. Give a name that ends in .gguf.")
+    return container
+
+
+def _check_free(dst: Path, as_folder: bool, force: bool) -> None:
+    if dst.exists() and dst.is_dir() != as_folder:
+        raise SlmError(
+            f"{dst} is a {'file' if as_folder else 'folder'}, and is in the way. Give another name."
+        )
+    if dst.exists() and not force and (not as_folder or any(dst.iterdir())):
+        raise SlmError(f"{dst} exists. Give another name, or add --force to replace it.")
+
+
+def _if_described(place: Place, contents: Contents, lenient: bool) -> Checkpoint | None:
+    """The model, if the file has a config worth keeping. Otherwise it stays the state dict that it is."""
+    with suppress(SlmError if lenient else UnknownModel):
+        checkpoint = identify(place, contents, None)
+        if checkpoint.vocabulary.record and checkpoint.weights:
+            return checkpoint
+    return None
+
+
+def _tokenizer_if_any(checkpoint: Checkpoint) -> Tokenizer | None:
+    try:
+        return checkpoint.tokenizer
+    except NoTokenizer:
+        log.warning("%s names no tokenizer, so the copy has none. --tokenizer adds one.", checkpoint.source)
+        return None
+
+
+def _write_native(dst: Path, checkpoint: Checkpoint, container: str, dtype: np.dtype | None) -> None:
+    tokenizer, config = _tokenizer_if_any(checkpoint), checkpoint.config
+    description = describe(config, tokenizer, checkpoint.step, checkpoint.info)
+    tensors = exported(checkpoint.weights, NATIVE, config, dtype) | tokenizer_tensor(tokenizer)
+    with atomic(dst) as draft:
+        if container == ".pt":
+            from slm_cli.checkpoint.containers.torch_writer import write_torch
+
+            state = {name: plan.make() for name, plan in tensors.items()}
+            write_torch(draft, {"slm": description, "model_state_dict": state})
+        else:
+            write_native(draft, description, tensors)
+        _read_back(draft, checkpoint, config)
+
+
+def _write_original(dst: Path, checkpoint: Checkpoint, to: str, dtype: np.dtype | None, force: bool) -> None:
+    from slm_cli.checkpoint.containers.torch_writer import write_torch
+
+    tokenizer = _tokenizer_if_any(checkpoint)
+    entries, config = original_entries(checkpoint, ORIGINALS[to], tokenizer, dtype)
+    beside = dst.with_suffix(".tokenizer.model")  # CyberSLM's scripts need the vocabulary as a file
+    with atomic(dst) as draft:
+        write_torch(draft, entries)
+        _read_back(draft, checkpoint, config)
+        if to == "cyberslm" and isinstance(tokenizer, SentencePiece):
+            _check_free(beside, False, force or (beside.is_file() and beside.read_bytes() == tokenizer.data))
+            with atomic(beside) as file:
+                file.write_bytes(tokenizer.data)
+            log.info("Its tokenizer is in %s.", beside)
+
+
+def _write_folder(dst: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> None:
+    from slm_cli.checkpoint.export.hf import write_hf
+
+    if not dst.exists():
+        with atomic(dst) as draft:
+            draft.mkdir()
+            _read_back(draft, checkpoint, write_hf(draft, checkpoint, dtype))
+        return
+    with atomic(dst / "config.json") as draft:  # the folder's other files are the user's, and stay
+        _read_back(draft.parent, checkpoint, write_hf(draft.parent, checkpoint, dtype))
+        for outdated in (
+            "chat_template.jinja",
+            "special_tokens_map.json",
+        ):  # these would override the new ones
+            (dst / outdated).unlink(missing_ok=True)
+        for file in set(draft.parent.iterdir()) - {draft}:
+            file.replace(dst / file.name)
+
+
+def _read_back(path: Path, source: Checkpoint, config: ModelConfig) -> None:
+    """Open the new file as any user would."""
+    written = open_checkpoint(path)
+    unused = ("dropout", "residual_init", *["rope_theta"] * (config.positions != "rope"))
+    if replace(written.config, **{name: getattr(config, name) for name in unused}) != config:
+        raise ReadBackFailed(path, "the config")
+    for name, array in source.weights.items():
+        if not same_values(written.weights[name], cast(name, array, written.weights.dtype(name))):
+            raise ReadBackFailed(path, name)
+        source.weights.release(name)
+        written.weights.release(name)

@@ -1,0 +1,120 @@
+"""Moving any state dict between containers without its wrapper prefixes, whatever its model."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slm_cli.checkpoint.containers.contents import Contents
+from slm_cli.checkpoint.containers.pickles import Inert, unsafe_entries
+from slm_cli.checkpoint.containers.safetensors import write_safetensors
+from slm_cli.checkpoint.history import LOSS_KEYS, STEP_KEYS
+from slm_cli.checkpoint.locate import read_file
+from slm_cli.checkpoint.open import CARRIED_TOKENIZER
+from slm_cli.checkpoint.problems import ReadBackFailed, listed
+from slm_cli.checkpoint.recognise import unwrapped, without_wrappers
+from slm_cli.checkpoint.values import identity, is_float, planned, same_values
+from slm_cli.errors import SlmError
+
+log = logging.getLogger(__name__)
+
+# What --weights-only keeps beside the weights: without these, they would not open.
+_DESCRIBING = (
+    *("config", "model_args", "model_config", "hyper_parameters", "schema", "tokenizer", "weight_policy"),
+    *(CARRIED_TOKENIZER, *STEP_KEYS, *LOSS_KEYS),
+)
+_LEFT_OUT = object()
+
+
+def copy_state_dict(
+    contents: Contents, path: Path, to_torch: bool, dtype: np.dtype | None, weights_only: bool
+) -> None:
+    tensors = without_wrappers(contents.path, contents.tensors)
+    plans = {name: planned(name, array, dtype) for name, array in tensors.items()}
+    pickled = contents.format.startswith("torch") and contents.path.suffix != ".json"
+    others = [key for key in contents.entries if key not in (*contents.location[:1], *contents.tensors)]
+    if not to_torch:
+        if pickled and others:
+            log.warning("Safetensors holds only the weights, not %s.", listed(others))
+        write_safetensors(path, plans)
+    else:
+        from slm_cli.checkpoint.containers.torch_writer import write_torch
+
+        cast = {identity(array): plans[name] for name, array in tensors.items()}
+        made = {key: plan.make() for key, plan in cast.items()}  # tied tensors stay tied
+        state = {name: made[identity(array)] for name, array in tensors.items()}
+        if pickled and not weights_only:
+            _copy_everything(contents, path, state if dtype is not None else {})
+        else:
+            write_torch(path, _with_description(contents, state))
+    written = read_file(path)
+    written.verify()
+    for name, plan in plans.items():
+        if name not in written.tensors or not same_values(written.tensors[name], plan.make()):
+            raise ReadBackFailed(path, name)
+
+
+def _copy_everything(contents: Contents, path: Path, recast: dict[str, np.ndarray]) -> None:
+    from slm_cli.checkpoint.containers.torch_writer import as_tensor, load_allowed, save
+
+    if unsafe := [f"{where} ({name})" for where, name in unsafe_entries(contents.entries)]:
+        raise SlmError(
+            f"{contents.path} holds entries that only their own code can rebuild, which slm never runs: "
+            f"{listed(unsafe)}. Add --weights-only to leave them out."
+        )
+    state = root = load_allowed(contents.path)
+    _strip_everywhere(contents.path, root)
+    for key in contents.location:
+        state = (state if isinstance(state, dict) else vars(state))[key]
+    tensors = {id(array): as_tensor(array) for array in recast.values()}
+    state.update({name: tensors[id(array)] for name, array in recast.items() if is_float(array.dtype)})
+    save(path, root)
+
+
+def _strip_everywhere(source: Path, root: Any) -> None:
+    """In place, in every state dict: a checkpoint may also hold an averaged model or a second network."""
+    import torch
+
+    stack, seen = [root], set()
+    while stack:
+        entry = stack.pop()
+        entry = entry if isinstance(entry, dict | list | tuple) else getattr(entry, "__dict__", None)
+        if id(entry) in seen or not isinstance(entry, dict | list | tuple):
+            continue
+        seen.add(id(entry))
+        values = list(entry.values() if isinstance(entry, dict) else entry)
+        stack += values
+        if isinstance(entry, dict) and any(isinstance(value, torch.Tensor) for value in values):
+            stripped = without_wrappers(source, entry)
+            entry.clear()
+            entry.update(stripped)
+            if versions := getattr(entry, "_metadata", None):  # by module, for load_state_dict
+                renamed = ((unwrapped(f"{module}.").rstrip("."), item) for module, item in versions.items())
+                entry._metadata = type(versions)(renamed)  # type: ignore[attr-defined]
+
+
+def _with_description(contents: Contents, state: dict[str, Any]) -> dict[Any, Any]:
+    """The weights where they were, and the plain data that says what they are."""
+    if not contents.location:
+        return state
+    for key in reversed(contents.location):
+        state = {key: state}
+    kept = {key: _plain(value, 4) for key, value in contents.entries.items() if key in _DESCRIBING}
+    root = {key: value for key, value in kept.items() if value is not _LEFT_OUT} | state
+    if dropped := [key for key in contents.entries if key not in root]:
+        log.info("Left out: %s.", listed(dropped))
+    return root
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """Without anything that needs a class: a dataclass or a Namespace becomes a dict of its fields."""
+    if value is None or isinstance(value, str | int | float | np.ndarray):
+        return value
+    if depth and isinstance(value, list | tuple):
+        items = [_plain(item, depth - 1) for item in value]
+        return _LEFT_OUT if any(item is _LEFT_OUT for item in items) else type(value)(items)
+    if depth and isinstance(value, dict) and (value or not isinstance(value, Inert)):
+        fields = {key: _plain(item, depth - 1) for key, item in value.items() if isinstance(key, str | int)}
+        return {key: item for key, item in fields.items() if item is not _LEFT_OUT}
+    return _LEFT_OUT

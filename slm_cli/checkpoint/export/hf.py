@@ -1,0 +1,75 @@
+"""A folder that transformers loads with its stock classes."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from slm_cli.arch.config import ModelConfig
+from slm_cli.checkpoint.containers.safetensors import write_safetensors
+from slm_cli.checkpoint.export.target import fit
+from slm_cli.checkpoint.export.tokenizer_json import check_same_ids, library_tokenizer, note_differences
+from slm_cli.checkpoint.hf_config import write_hf_config
+from slm_cli.checkpoint.layouts import APERTUS, HF_LAYOUTS
+from slm_cli.checkpoint.open import Checkpoint
+from slm_cli.checkpoint.weights import exported
+from slm_cli.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> ModelConfig:
+    """Fill an existing folder. Returns the config that its weights have."""
+    layout, config = fit(checkpoint, HF_LAYOUTS, "transformers")
+    tokenizer = checkpoint.tokenizer
+    _write_tokenizer(folder, tokenizer, config)
+    tensors = exported(checkpoint.weights, layout, config, dtype)
+    write_safetensors(folder / "model.safetensors", tensors)
+
+    stops = list(tokenizer.stop_ids)
+    ids = {  # null ones too, since each class has defaults of its own
+        "bos_token_id": tokenizer.bos_id,
+        "eos_token_id": stops if len(stops) > 1 else tokenizer.eos_id,
+        "pad_token_id": None,
+    }
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), next(iter(tensors.values())).dtype.name)
+    _write_json(folder / "config.json", write_hf_config(layout, config) | ids | dtypes)
+    padding = list(range(tokenizer.size, config.vocab_size))  # ids without text are never sampled
+    generation = ids | {"pad_token_id": tokenizer.eos_id} | ({"suppress_tokens": padding} if padding else {})
+    _write_json(folder / "generation_config.json", generation)
+    if layout is APERTUS:
+        log.info("This is Apertus with hidden_act relu2, which GGUF converters ignore: write GGUF with slm.")
+    return config
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, config: ModelConfig) -> None:
+    (folder / "tokenizer.json").write_text(library_tokenizer(tokenizer).to_str(), "utf-8")
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    library.encode_special_tokens = True  # that is, as text; the difference gets its own notice
+    check_same_ids(tokenizer, library, "transformers")
+    note_differences(tokenizer, library, "transformers")
+    if tokenizer.controls:
+        example = next(iter(tokenizer.controls))
+        log.warning(
+            "transformers reads text such as %s as a control token, where slm keeps it as text.", example
+        )
+
+    bos_id = tokenizer.controls.get("<s>") if tokenizer.bos_id is None else tokenizer.bos_id
+    roles = {"bos_token": bos_id, "eos_token": tokenizer.eos_id, "pad_token": tokenizer.eos_id}
+    options = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the named classes override parts of tokenizer.json
+        "model_max_length": config.block_size,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        **{role: library.id_to_token(token) for role, token in roles.items() if token is not None},
+        **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
+    }
+    _write_json(folder / "tokenizer_config.json", options)
+
+
+def _write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
