@@ -25,7 +25,7 @@ class Backend(Protocol):
     config: ModelConfig
 
     def reserve(self, slots: int, length: int) -> None:
-        """Make room for at least `slots` sequences of `length` tokens, keeping what is cached."""
+        """Make room for `slots` sequences of `length` tokens, keeping what is cached within those bounds."""
 
     def forward(self, spans: Sequence[Span]) -> np.ndarray:
         """Float32 logits [sum of outputs, vocab_size], in order; the caller's until the next call.
@@ -39,7 +39,10 @@ class Backend(Protocol):
 
 @runtime_checkable
 class RemoteBackend(Backend, Protocol):
-    """A back end whose logits lie on a GPU. It reduces them there; both methods run `forward` first."""
+    """A back end whose logits lie on a GPU. It runs `forward` and reduces them there."""
+
+    def warm_up(self) -> None:
+        """After `reserve`: prepare what decoding will need, so that no job is timed while it waits."""
 
     def shortlist(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> list[Shortlist]:
         """Draws for each output's sampler, among the first `vocab` ids. Valid until the next call."""

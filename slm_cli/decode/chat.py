@@ -28,7 +28,7 @@ class Conversation:
         self.messages.append(_checked({"role": role, "content": text}))
 
     def reply(self, sampling: Sampling) -> Generator[str | Completion, None, None]:
-        """Answer the last message, as `Engine.stream` would. A reply that is cut short is kept as it stands."""
+        """Answer the last message, as `Engine.stream` would. An interrupted reply is kept as it is."""
         if sampling.num_samples != 1:
             raise UsageError("A conversation takes one reply at a time. Leave out num-samples.")
         if len(self.messages) == self._preamble:

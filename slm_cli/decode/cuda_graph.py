@@ -16,7 +16,7 @@ from torch import Tensor
 from slm_cli.decode.backend import Span
 from slm_cli.decode.sampler import Sampler, Shortlist
 from slm_cli.decode.shortlist import shortlists, target_scores
-from slm_cli.decode.torch_backend import CacheView, TorchBackend
+from slm_cli.decode.torch_backend import CacheView, TorchBackend, attention_kernels
 from slm_cli.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
@@ -69,6 +69,8 @@ class GraphBackend(TorchBackend):
         self._graphs.clear()  # they hold the old cache's addresses
         super().reserve(slots + 1, length)
         self._inputs = torch.zeros((3, self._rows), dtype=torch.int64, device=self.device)
+
+    def warm_up(self) -> None:
         for used in range(_SHORTEST, self.length + 1, _SHORTEST):  # smaller batches wait until they occur
             self._graph(*self._bucket(self._rows, used))
 
@@ -111,7 +113,7 @@ class GraphBackend(TorchBackend):
             if self._compile:
                 logger.info("Compiling the decode step. This takes a minute or more.")
             self._load([])  # capturing runs the step, which must leave every sequence's cache alone
-            with self._on_device():
+            with self._on_device(), attention_kernels():
                 self._graphs[rows, length] = self._capture(partial(self._run, self._inputs[:, :rows], length))
         return self._graphs[rows, length]
 

@@ -50,7 +50,7 @@ class Engine:
             for prompt in fitted
             for sample in range(sampling.num_samples)
         )
-        yield from self._run(waiting, slots)
+        yield from self._run(waiting, slots, longest)
 
     def encode(self, text: str) -> Prompt:
         tokenizer = self.tokenizer
@@ -77,7 +77,7 @@ class Engine:
             logger.warning(f"{which} longer than the context of {self.context:,}: keeping the end.")
         return fitted
 
-    def _run(self, waiting: Iterator[Job], slots: int) -> Iterator[str | Completion]:
+    def _run(self, waiting: Iterator[Job], slots: int, longest: int) -> Iterator[str | Completion]:
         active: list[Job] = []
         unreported: deque[Job] = deque()
         upcoming, shown = next(waiting, None), 0
@@ -85,6 +85,7 @@ class Engine:
         refill = slots // 4 if self._remote else 0
         while upcoming or active:
             with self._lock:
+                self._reserve(slots, max([longest, *(len(job.window) for job in active)]))
                 limit = slots if slots - len(active) >= refill else 0
                 while upcoming and len(active) < limit and self._admit(upcoming, active):
                     unreported.append(upcoming)
@@ -142,8 +143,6 @@ class Engine:
                     continue
                 end = min(end, job.cached + room)
                 room -= end - job.cached
-            if end > self._length:
-                self._reserve(self._slots, max(end, 2 * self._length))
             spans.append(
                 Span(job.slot, job.cached, job.window[job.cached : end], int(end == len(job.window)))
             )
@@ -162,9 +161,19 @@ class Engine:
             job.advance(rows[index])
 
     def _reserve(self, slots: int, length: int) -> None:
-        slots, length = max(slots, self._slots), max(min(length, self.context), self._length)
+        length = min(length, self.context)
+        if slots <= self._slots and length <= self._length:
+            return
+        if length > self._length:
+            length = min(max(length, 2 * self._length), self.context)
+        # Not the most slots ever by the greatest length ever: that could be far more than either call needs.
+        self._owners = {
+            slot: job for slot, job in self._owners.items() if slot < slots and job.cached <= length
+        }
         self.backend.reserve(slots, length)
         self._slots, self._length = slots, length
+        if self._remote:
+            self._remote.warm_up()
 
 
 def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:

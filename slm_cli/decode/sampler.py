@@ -27,7 +27,7 @@ class BrokenLogits(SlmError):
 
 
 class Shortlist(NamedTuple):
-    """Independent draws made on a device after the penalty, temperature and top-k, for the filters to judge."""
+    """Independent draws that a device made after the penalty, temperature and top-k."""
 
     tokens: Sequence[int]
     weights: Sequence[float]  # each one's probability over the best token's

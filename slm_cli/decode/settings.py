@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from slm_cli.errors import UsageError
 
@@ -41,7 +41,7 @@ class Sampling:
         object.__setattr__(self, "stop", stops)
 
 
-_RANGES: dict[str, tuple[type, float, float]] = {
+_RANGES: dict[str, tuple[Any, float, float]] = {
     "repetition_penalty": (Real, 0.001, 1000),
     "temperature": (Real, 0, math.inf),
     "top_k": (Integral, 0, math.inf),

@@ -31,8 +31,8 @@ def shortlists(logits: Tensor, samplers: Sequence[Sampler]) -> list[Shortlist]:
     logprobs = raw.log_softmax(1).gather(1, tokens) if sampling.logprobs else torch.zeros_like(weights)
     # One transfer. Float32 holds every id below 2**24 exactly.
     found = torch.stack([tokens.float(), weights, ahead, logprobs]).cpu().numpy()
-    columns = zip(found[0].astype(np.int64).tolist(), *found[1:].tolist(), strict=True)
-    return [Shortlist(*column, logits=partial(_fetch, raw, row)) for row, column in enumerate(columns)]
+    fetches = [partial(_fetch, raw, row) for row in range(len(raw))]
+    return list(map(Shortlist, found[0].astype(np.int64).tolist(), *found[1:].tolist(), fetches))
 
 
 def target_scores(logits: Tensor, targets: Sequence[int]) -> np.ndarray:
@@ -68,7 +68,7 @@ def _draw(scores: Tensor, samplers: Sequence[Sampler]) -> tuple[Tensor, Tensor, 
 
 
 def _ranks_before(scores: Tensor, places: Tensor) -> Tensor:
-    """[rows, places, vocabulary]: whether a token has a better score than the one there, or ties and is earlier."""
+    """[rows, places, vocabulary]: whether a token beats the one at that place, or ties and is earlier."""
     others, own = scores[:, None], scores.gather(1, places)[:, :, None]
     earlier = torch.arange(scores.shape[1], device=scores.device) < places[:, :, None]
     return torch.where(earlier, others >= own, others > own)

@@ -2,17 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from slm_cli.decode.backend import Span
 from slm_cli.model.transformer import Transformer
 
 Cache = list[tuple[Tensor, Tensor]]
 """Keys and values of each layer: [slots, KV heads, length, head size]."""
+
+
+def attention_kernels() -> AbstractContextManager[object]:
+    """All but cuDNN's, which makes a slow plan for every new shape."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 class CacheView:
@@ -68,14 +75,13 @@ class TorchBackend:
     def reserve(self, slots: int, length: int) -> None:
         if slots <= self.slots and length <= self.length:
             return
-        slots, length = max(slots, self.slots), max(length, self.length)
         shape = (slots, self.config.n_kv_head, length, self.config.head_dim)
         for layer in range(self.config.n_layer):
             # Zeros, because attention multiplies masked entries by 0, which would not remove a stray NaN.
             keys, values = (torch.zeros(shape, device=self.device, dtype=self.dtype) for _ in range(2))
             if layer < len(self.cache):
                 for grown, old in zip((keys, values), self.cache[layer], strict=True):
-                    grown[: old.shape[0], :, : old.shape[2]] = old
+                    grown[: self.slots, :, : self.length] = old[:slots, :, :length]
             self.cache[layer : layer + 1] = [(keys, values)]
         self.slots, self.length = slots, length
 
@@ -112,4 +118,5 @@ class TorchBackend:
         read = slice(first, last + 1) if last - first + 1 == len(spans) else slots  # a slice is not a copy
         fresh = all(span.start == 0 and len(span.tokens) == width for span in spans)
         view = (FreshView if fresh else CacheView)(self.cache, slots, positions, read, int(places.max()) + 1)
-        return self.model.hidden(tokens, positions, cache=view)
+        with attention_kernels():
+            return self.model.hidden(tokens, positions, cache=view)

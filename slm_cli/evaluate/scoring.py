@@ -28,11 +28,13 @@ def context_length(config: ModelConfig, asked: int | None) -> int:
 
 
 def score(backend: Backend, vocab: int, passages: Iterable[Passage]) -> Iterator[np.ndarray]:
-    """Blocks of rows, one row per target in order: its log-probability, and how many tokens rank before it."""
+    """Blocks with a row for each target: its log-probability, and how many tokens rank before it."""
+    slots = length = 1
     for spans, targets in _steps(passages, step_tokens(backend)):
-        end = max(span.start + len(span.tokens) for span in spans)
-        length = min(backend.config.block_size, 1 << (end - 1).bit_length())
-        backend.reserve(max(span.slot for span in spans) + 1, length)
+        slots = max(slots, *(span.slot + 1 for span in spans))
+        while length < max(span.start + len(span.tokens) for span in spans):
+            length *= 2
+        backend.reserve(slots, min(length, backend.config.block_size))
         wanted = np.maximum(targets, 0).tolist()
         if isinstance(backend, RemoteBackend):
             rows = backend.score(spans, wanted, vocab)

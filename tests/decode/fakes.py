@@ -40,8 +40,8 @@ class FakeBackend:
 
     def reserve(self, slots, length):
         assert length <= self.config.block_size
-        self.slots += [[] for _ in range(slots - len(self.slots))]
-        self.length = max(self.length, length)
+        self.slots = [held[:length] for held in (self.slots + [[]] * slots)[:slots]]
+        self.length = length
 
     def copy(self, source, target, length):
         assert length <= len(self.slots[source])

@@ -164,3 +164,13 @@ def test_interleaved_streams_do_not_disturb_each_other():
     *_, (first, second) = zip(engine.stream(["one"], sampling), engine.stream(["two"], sampling), strict=True)
     assert first.token_ids == by_hand(list(b"one"), 9, 48)
     assert second.token_ids == by_hand(list(b"two"), 9, 48)
+
+
+def test_a_wide_call_and_a_long_call_do_not_multiply():
+    engine, sampling = fake_engine(block_size=4096), greedy(max_new_tokens=2)
+    long = engine.stream(["x" * 2000], sampling)
+    next(long)
+    engine.generate(["a"] * 64, sampling)
+    assert (len(engine.backend.slots), engine.backend.length) == (64, 3)
+    *_, done = long
+    assert (len(engine.backend.slots), done.token_ids) == (1, by_hand([ord("x")] * 2000, 2, 4096))

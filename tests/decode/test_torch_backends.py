@@ -55,7 +55,7 @@ def test_any_mix_of_spans_copies_and_growth_matches_the_uncached_model(device, k
             tokens = rng.integers(257, size=rng.integers(widest) + 1).tolist()
             held[slot][start:] = tokens
             spans.append(Span(slot, start, tokens, 1 if widest == 1 else int(rng.integers(len(tokens) + 1))))
-        backend.reserve(max(span.slot for span in spans) + 1, max(map(len, held)))
+        backend.reserve(max(slot + 1 for slot in range(5) if held[slot]), max(map(len, held)))
         with torch.no_grad():
             whole = [model(torch.tensor([held[span.slot]], device=device)).logits[0] for span in spans]
         expected = torch.cat(
