@@ -80,8 +80,9 @@ class InputFile:
                 limit, number = MAX_ROW_CHARS, number + 1
                 line = text.readline(limit + 1)
 
-    def json_rows(self) -> Iterator[tuple[int, Row]]:
-        lines = self.lines(MAX_JSON_ARRAY_CHARS if ending(self.path) == ".json" else MAX_ROW_CHARS)
+    def json_rows(self, lines: Iterator[tuple[int, str]] | None = None) -> Iterator[tuple[int, Row]]:
+        """`lines` is for a caller that has begun to read a file, such as a pipe, that opens only once."""
+        lines = lines or self.lines(MAX_JSON_ARRAY_CHARS if ending(self.path) == ".json" else MAX_ROW_CHARS)
         is_first = True
         for number, line in lines:
             line = line.removeprefix("\ufeff")  # where files with a byte-order mark were concatenated

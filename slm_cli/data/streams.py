@@ -21,6 +21,8 @@ def stream_rows(location: str, choose: Callable[[list[str]], list[str]]) -> Iter
     import datasets
 
     datasets.disable_progress_bars()
+    # Ask only the hub itself: behind a mirror, the client's other hosts cost a timeout each.
+    datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     number = 0
     try:
         dataset = datasets.load_dataset(name, config or None, split=split or "train", streaming=True)

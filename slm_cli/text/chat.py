@@ -1,9 +1,10 @@
 """Conversations to ids, through the one Jinja template that training, chat and the exports share."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
+from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from slm_cli.errors import SlmError
@@ -64,6 +65,37 @@ class ChatIds(NamedTuple):
     """True for the assistant's replies and their end tokens."""
 
 
+class _Marks(NamedTuple):
+    """Three characters that follow, through the rendering, what the messages wrote."""
+
+    shield: str
+    """Breaks up the name of a control token."""
+    opening: str
+    closing: str
+    """These two surround a reply, inside any white space that a template may trim."""
+
+    @classmethod
+    def unused_in(cls, messages: Sequence[Message]) -> "_Marks":
+        text = "".join(value for message in messages for value in message.values())
+        used = set() if text.isascii() else set(text)
+        unused = (chr(code) for code in range(0xF0000, 0x110000) if chr(code) not in used)
+        if len(marks := list(islice(unused, 3))) < 3:
+            raise SlmError("The conversation holds every private-use character. Remove some of them.")
+        return cls(*marks)
+
+    def apply(self, message: Message, control_names: re.Pattern[str]) -> Message:
+        fields = {
+            key: control_names.sub(lambda name: self.shield.join(name[0]), value)
+            for key, value in message.items()
+        }
+        if message["role"] == "assistant" and (reply := fields["content"].strip()):
+            fields["content"] = fields["content"].replace(reply, self.opening + reply + self.closing, 1)
+        return fields
+
+    def remove(self, text: str) -> str:
+        return text.replace(self.shield, "").replace(self.opening, "").replace(self.closing, "")
+
+
 def default_template(tokenizer: Tokenizer) -> str:
     """The template for a tokenizer that brings none."""
     if tokenizer.eos_id not in tokenizer.controls.values():
@@ -80,38 +112,36 @@ def default_template(tokenizer: Tokenizer) -> str:
 
 def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], *, add_generation_prompt: bool) -> ChatIds:
     """The ids of a conversation. Only the template can write control tokens, never a message."""
-    controls = tokenizer.controls
-    control_names = _any_of(tuple(controls))
-    # Three characters that no message holds mark, through the rendering, what the template did not write.
-    shield, opening, closing = marks = _unused_characters(messages)
-    marked = []
-    for message in messages:
-        fields = {
-            key: control_names.sub(lambda name: name[0][0] + shield + name[0][1:], value)
-            for key, value in message.items()
-        }
-        if message["role"] == "assistant" and (reply := fields["content"].strip()):
-            fields["content"] = fields["content"].replace(reply, opening + reply + closing, 1)
-        marked.append(fields)
+    control_names = _any_of(tuple(tokenizer.controls))
+    marks = _Marks.unused_in(messages)
+    marked = [marks.apply(message, control_names) for message in messages]
     parts = control_names.split(_render(tokenizer, marked, add_generation_prompt))
 
-    chat, unmark = ChatIds([], []), dict.fromkeys(map(ord, marks))
-    for text, control in zip(parts[::2], [*map(controls.get, parts[1::2]), None], strict=True):
+    chat = ChatIds([], [])
+    for text, control in zip_longest(parts[::2], parts[1::2]):
         continued = bool(chat.ids) and not tokenizer.restarts_after_control
-        ids = tokenizer.encode(text.translate(unmark), continued=continued)
+        ends_reply = control is not None and text.rstrip().endswith(marks.closing)
+        ids = tokenizer.encode(marks.remove(text), continued=continued)
         is_reply = [False] * len(ids)
-        ends_reply = control is not None and text.rstrip().endswith(closing)
-        for reply_span in re.finditer(f" ?{opening}[^{closing}]*{closing}?", text):
-            first, last = (
-                _shared_prefix(ids, tokenizer.encode(text[:end].translate(unmark), continued=continued))
-                if end < len(text.rstrip()) or not ends_reply
-                else len(ids)
-                for end in reply_span.span()
-            )
+        # The ids are always those of the whole text. Encoding a start of it only locates a reply in them.
+        for reply in re.finditer(f" ?{marks.opening}[^{marks.closing}]*", text):
+            start, stop = reply.span()
+            first = shared_prefix(ids, tokenizer.encode(marks.remove(text[:start]), continued=continued))
+            last = len(ids)
+            if text[stop + 1 :].strip() or not ends_reply:
+                last = shared_prefix(ids, tokenizer.encode(marks.remove(text[:stop]), continued=continued))
             is_reply[first:last] = [True] * (last - first)
-        chat.ids.extend(ids if control is None else [*ids, control])
-        chat.is_reply.extend(is_reply if control is None else [*is_reply, ends_reply])
+        chat.ids.extend(ids)
+        chat.is_reply.extend(is_reply)
+        if control is not None:
+            chat.ids.append(tokenizer.controls[control])
+            chat.is_reply.append(ends_reply)
     return chat
+
+
+def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
+    """How many items two sequences share from their start."""
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _render(tokenizer: Tokenizer, messages: Sequence[Message], add_generation_prompt: bool) -> str:
@@ -150,17 +180,3 @@ def _compile(source: str) -> "Template":
 def _any_of(names: tuple[str, ...]) -> re.Pattern[str]:
     longest_first = sorted(names, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-
-
-def _unused_characters(messages: Sequence[Message]) -> tuple[str, str, str]:
-    text = "".join(value for message in messages for value in message.values())
-    used = set() if text.isascii() else set(text)
-    unused: Iterator[str] = (chr(code) for code in range(0xF0000, 0x110000) if chr(code) not in used)
-    return next(unused), next(unused), next(unused)
-
-
-def _shared_prefix(ids: list[int], head: list[int]) -> int:
-    """How many of `ids` lie wholly inside the start of their text that `head` encodes."""
-    return next(
-        (n for n, (a, b) in enumerate(zip(ids, head, strict=False)) if a != b), min(len(ids), len(head))
-    )
