@@ -1,7 +1,9 @@
 """A source as a sequence of documents or conversations."""
 
+import json
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, groupby
 from typing import Any
 
@@ -16,7 +18,7 @@ Document = str | Iterator[str]
 """A short text, or a long one in blocks, which must be used up before the next is asked for."""
 Conversation = list[Message]
 
-_INSTRUCTION_FIELDS = ("instruction", "input", "output")
+_CHAT_FIELDS = ("messages", "instruction", "output")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 
@@ -60,7 +62,7 @@ class Reader:
         if kind in JSON_ENDINGS:
             return self._from_rows(file.json_rows())
         if kind in CSV_ENDINGS:
-            wanted = [field_name(self.source.text_field), *_INSTRUCTION_FIELDS]
+            wanted = [field_name(self.source.text_field), *_CHAT_FIELDS]
             return self._from_rows(file.csv_rows(wanted if self.source.text_field == "text" else wanted[:1]))
         if kind in PARQUET_ENDINGS:
             return self._from_rows(file.parquet_rows(self._fields))
@@ -74,6 +76,8 @@ class Reader:
             value = (
                 _instruction(*map(row.get, fields)) if len(fields) > 1 else row[fields[0]] if row else None
             )
+            if isinstance(value, str) and fields[0] == "messages":  # as JSON in a table's cell
+                value = _parse_messages(value)
             if isinstance(value, str):
                 text = _text(value, fields[0])
                 if self.is_chat is False and len(text) < PIECE and text.strip() and END_OF_TEXT not in text:
@@ -161,6 +165,13 @@ def _instruction(instruction: Any, output: Any, extra: Any = None) -> list[Messa
     # The parts travel beside the content for CyberSLM's template, which has a form of its own for them.
     asked = {"role": "user", "content": f"{task}\n\n{extra}".strip(), "instruction": task, "input": extra}
     return [asked, {"role": "assistant", "content": reply}]
+
+
+def _parse_messages(cell: str) -> list[Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(messages := json.loads(cell or "[]"), list):
+            return messages
+    raise _BadRow(f"messages should be a JSON list of roles and contents, not {cell[:60]!r}. Mend the row.")
 
 
 def _message(message: Any) -> Message:

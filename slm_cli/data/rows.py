@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import logging
 import lzma
 import shutil
 import tempfile
@@ -15,7 +16,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, UsageError
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
@@ -47,11 +50,21 @@ def field_name(name: object) -> str:
     return str(name).strip().lower()
 
 
+def check_encoding(encoding: str) -> str:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise UsageError(
+            f"Unknown encoding {encoding!r}. Give one such as utf-8, utf-16 or cp1252."
+        ) from None
+    return encoding
+
+
 class InputFile:
     """A file, perhaps compressed. As text it loses its byte-order mark, and every line ends in \\n."""
 
     def __init__(self, path: Path, encoding: str = "utf-8") -> None:
-        self.path, self.encoding = Path(path).expanduser(), encoding
+        self.path, self.encoding = Path(path).expanduser(), check_encoding(encoding)
         self.unit = "line"
         """What the numbers given with rows count."""
         self._raw: IO[bytes] | None = None
@@ -102,18 +115,21 @@ class InputFile:
             return
         csv.field_size_limit(MAX_ROW_CHARS)
         skipped, delimiter = self._find_header(top, wanted)
-        reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+        if skipped:
+            log.info("%s: taking line %d as the header.", self.path, skipped + 1)
+        spaced = top[skipped].count(delimiter + " ") == top[skipped].count(delimiter) > 0  # id, text
+        table = chain(top[skipped:], lines)
+        reader = csv.reader(table, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         number = skipped + 1
         try:
-            header = [field_name(name) for name in next(reader)]
+            names = next(reader)
+            header = [field_name(name) for name in names]
             needed = max(index for index, name in enumerate(header) if name in wanted) + 1
             number = skipped + reader.line_num + 1
             for cells in reader:
                 if any(cells[len(header) :]) or (len(cells) < needed and "".join(cells).strip()):
                     raise csv.Error(f"it has {len(cells)} cells under {len(header)} columns")
-                if [field_name(cell) for cell in cells[:1]] != header[:1] or [
-                    *map(field_name, cells)
-                ] != header:
+                if cells != names:  # files that were concatenated repeat their header
                     yield number, dict(zip(header, cells + [""] * len(header), strict=False))
                 number = skipped + reader.line_num + 1
         except (csv.Error, ValueError) as error:
@@ -156,13 +172,14 @@ class InputFile:
     @contextmanager
     def _text(self) -> Iterator[IO[str]]:
         try:
-            with self._binary() as file, io.TextIOWrapper(file, self.encoding) as text:  # type: ignore[type-var]
+            with self._binary() as file, io.TextIOWrapper(file, self.encoding) as text:
                 yield text
         except UnicodeError as error:
             raise self._not_text(getattr(error, "reason", str(error))) from error
 
     def _checked_start(self, text: str) -> str:
-        if "\0" in text[:1024]:  # UTF-16 without its mark is valid UTF-8, as are many binary files
+        start = text[:1024]
+        if start.count("\0") > len(start) // 16:  # UTF-16 without its mark passes for UTF-8
             raise self._not_text("it holds zero bytes")
         return text.removeprefix("\ufeff")
 
@@ -209,7 +226,7 @@ class InputFile:
         delimiters = "\t,;|" if ending(self.path) == ".tsv" else ",;\t|"
         for skipped, line in enumerate(top):
             for delimiter in delimiters:
-                names = next(csv.reader([line], delimiter=delimiter), [])
+                names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 if any(field_name(name) in wanted for name in names):
                     return skipped, delimiter
         raise SlmError(

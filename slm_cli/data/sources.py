@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from slm_cli.data.rows import ending
+from slm_cli.data.rows import check_encoding, ending
 from slm_cli.errors import SlmError, UsageError, suggest
 from slm_cli.files import shipped
 from slm_cli.progress import Progress, silent
@@ -47,12 +47,7 @@ class Source:
     def __post_init__(self) -> None:
         if not str(self).strip():
             raise UsageError("The data source is empty. Give a file, a folder or hf:NAME.")
-        try:
-            "a".encode(self.encoding)
-        except (LookupError, ValueError):
-            raise UsageError(
-                f"Unknown encoding {self.encoding!r}. Give one such as utf-8, utf-16 or cp1252."
-            ) from None
+        check_encoding(self.encoding)
 
     def __str__(self) -> str:
         return str(self.location)
@@ -117,7 +112,8 @@ class Source:
                 return token_files  # what lies beside them is the text or script that made them
         endings = [ending(path) for path in files]
         is_dataset = not _ROW_ENDINGS.isdisjoint(endings)
-        kept, left = [], []
+        kept: list[Path] = []
+        left: list[Path] = []
         for path, kind in zip(files, endings, strict=True):
             is_paper = is_dataset and path.stem.lower() in _DATASET_PAPERS
             (left if is_paper or kind in _UNREADABLE or kind == ".bin" else kept).append(path)

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 from slm_cli.data.documents import Reader
 from slm_cli.data.prepare import only_writer, prepared_tokenizer
@@ -22,7 +23,7 @@ _MAX_READ_CHARS = 2 * 10**9
 _EXCERPT_CHARS = 4096
 _LINE = re.compile(r"[^\n]{1,512}(?![^ \n])|[^\n]{1,512}")  # long lines are split, at a space if there is one
 
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "model_type": "bpe",
     # Lossless: nothing is normalised, added or removed, and rare characters are spelt in bytes.
     "normalization_rule_name": "identity",

@@ -93,7 +93,7 @@ def _with_config(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
     """Take the end token and the chat template from the files that transformers saves beside a tokenizer."""
     config_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
     config = json.loads(config_file.read_bytes()) if config_file.is_file() else {}
-    end, template = config.get("eos_token"), config.get("chat_template")
+    end, template = config.get("eos_token", ""), config.get("chat_template")
     if isinstance(template, list):
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     return tokenizer.with_settings(

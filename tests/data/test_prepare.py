@@ -67,6 +67,7 @@ FORMS = {
     "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
     "excel.csv": "\ufeff" + as_csv() + ",\r\n\r\n",
     "semicolons.csv": "sep=;\nMy export\n\n" + as_csv(delimiter=";").replace("text", " Text "),
+    "spaced.csv": as_csv().replace("id,", "id, ").replace("0,", "0, ").replace("1,", "1, "),
     "tabs.tsv": as_csv(delimiter="\t"),
     "table.parquet": as_parquet(),
     "table.parquet.gz": gzip.compress(as_parquet()),
@@ -79,6 +80,10 @@ def test_every_form_gives_the_clean_tokens(save, name):
     corpus = prepare(save(name, FORMS[name]), BYTES)
     assert ids_of(corpus) == joined(TEXTS)
     assert (corpus.counts["documents"], corpus.text_bytes) == (3, len("".join(TEXTS).encode()))
+
+
+def test_a_stray_zero_byte_is_text(save):
+    assert ids_of(prepare(save("a.txt", "from a fixed-width export\0"), BYTES))[-1] == 0
 
 
 def test_empty_rows_and_separators_are_counted(save):
@@ -104,6 +109,7 @@ def test_another_encoding_is_refused_until_it_is_named(save, encoding):
         ("a.jsonl", '{"text": ' + "[" * 10**5, "line 1, is not valid JSON"),
         ("a.jsonl", '{"messages": ["hi"]}', "line 1: write each message"),
         ("a.jsonl", JSONL + '{"instruction": "a", "output": "b"}', "line 4: the source mixes"),
+        ("a.csv", "messages\nhello", "line 2: messages should be a JSON list"),
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}\n]', "line 3, is not valid JSON"),
         ("a.csv", "id,body\n1,x", "no column 'text'. Its header is: id,body"),
         ("a.csv", "id,text\n1,x\n2,one, two", "line 3, is not valid CSV"),
@@ -277,6 +283,7 @@ def test_a_folder_of_token_files(save, tmp_path):
 
 def test_small_text_needs_no_heavy_library(save):
     heavy = "{'torch', 'datasets', 'pyarrow', 'huggingface_hub', 'jinja2', 'tiktoken', 'multiprocessing'}"
-    code = f"import sys, atexit; atexit.register(lambda: print({heavy} & set(sys.modules))); import slm_cli.cli.app as a; a.main()"
+    code = f"import sys, atexit; atexit.register(lambda: print({heavy} & set(sys.modules)))"
+    code += "; from slm_cli.cli.app import main; main()"
     command = [sys.executable, "-c", code, "prepare", str(save("a.txt", "light")), "--tokenizer=bytes"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.endswith("set()\n")

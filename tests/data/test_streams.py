@@ -148,7 +148,8 @@ def test_a_larger_budget_changes_nothing_already_drawn(run):
 
 
 def test_a_model_file_is_downloaded_once_and_an_absent_one_is_remembered(run, closed_port):
-    ask = "from slm_cli.hub import download as d; print(d('me/model', 'config.json').read_text(), d('me/model', 'x'))"
+    ask = "from slm_cli.hub import download as d; "
+    ask += "print(d('me/model', 'config.json').read_text(), d('me/model', 'x'))"
     assert run(ask).stdout == "{} None\n"
     without_client = "import sys; sys.modules['huggingface_hub'] = None; "
     assert run(without_client + ask, endpoint=closed_port).stdout == "{} None\n"

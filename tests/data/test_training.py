@@ -117,7 +117,7 @@ def chat(*texts):
 
 def test_conversations_are_packed_and_only_replies_count(data):
     rows = [
-        chat("q", "one", "q", "two"),
+        {"messages": json.dumps(chat("q", "one", "q", "two")["messages"])},
         {"instruction": "q", "input": None, "output": "three", "text": "a rendering that is ignored"},
         {"messages": [{"from": "human", "value": "q"}, {"from": "gpt", "value": [{"text": "4"}]}]},
     ]
