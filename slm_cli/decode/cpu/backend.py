@@ -11,7 +11,7 @@ from slm_cli.decode.cpu.cache import Cache
 from slm_cli.decode.cpu.layout import padded, zeros
 from slm_cli.decode.cpu.team import Program, Team
 from slm_cli.decode.cpu.weights import Weights
-from slm_cli.decode.cpu.wiring import MAX_ROWS, Wiring
+from slm_cli.decode.cpu.wiring import Wiring
 from slm_cli.errors import UsageError
 from slm_cli.machine import usable_cpus
 
@@ -69,17 +69,17 @@ class CpuBackend:
             self._cache.filled[slot] = start + count
         if (outputs := sum(wanted)) > len(self._logits):
             self._logits, self._heads = zeros(outputs, self._logits.shape[1]), {}
-        done = 0
-        for first in range(0, len(tokens), MAX_ROWS):
-            rows = slice(first, first + MAX_ROWS)
+        done, passes = 0, -(-len(tokens) // self._wiring.rows)
+        for index in range(passes):
+            rows = slice(len(tokens) * index // passes, len(tokens) * (index + 1) // passes)
             self._run_blocks(tokens[rows], positions[rows], caches[rows])
             done += self._run_head(wanted[rows], done)
         return self._logits[:outputs, : self.config.vocab_size]
 
     def _wire(self) -> None:
         self._wiring = Wiring(self.config, self._weights, self._cache, self._team.size)
-        self._blocks = Program(self._wiring.blocks())
-        self._heads = {0: Program(self._wiring.head(self._logits))}
+        self._blocks = [Program(self._wiring.blocks(decoding)) for decoding in (False, True)]
+        self._heads = {0: Program([self._wiring.head(self._logits)])}
         self._wired_length = self._cache.length
 
     def _run_blocks(self, tokens: list[int], positions: list[int], caches: list[int]) -> None:
@@ -89,7 +89,7 @@ class CpuBackend:
         if "positions" in tables:
             stream += tables["positions"][positions]
         wiring.positions[:rows], wiring.caches[:rows] = positions, caches
-        self._team.run(self._blocks, rows)
+        self._team.run(self._blocks[len(set(caches)) == rows], rows)
 
     def _run_head(self, wanted: list[bool], first: int) -> int:
         """Write the wanted rows' logits from row `first` on, and return how many there were."""
@@ -98,6 +98,6 @@ class CpuBackend:
             stream[:rows] = stream[: len(wanted)][wanted]
         if rows:
             if first not in self._heads:
-                self._heads[first] = Program(self._wiring.head(self._logits[first:]))
+                self._heads[first] = Program([self._wiring.head(self._logits[first:])])
             self._team.run(self._heads[first], rows)
         return rows

@@ -1,5 +1,6 @@
 """What the kernels and the Python that drives them agree on about memory."""
 
+import math
 from enum import IntEnum
 
 import numpy as np
@@ -11,8 +12,14 @@ GROUP = 64
 MAX_TILE = 12
 """The most rows that any CPU multiplies in one pass over the weights."""
 
-STEP_WORDS = 24
-"""A step of a program is a kernel's address and its arguments, padded to this many 64-bit words."""
+THREAD_ROWS = 96
+"""The most rows in a pass for each thread. They stay in its cache, and Ctrl-C is seen between passes."""
+
+CALL_WORDS = 20
+"""A call is a kernel's address and its arguments, padded to this many 64-bit words."""
+
+STEP_WORDS = 2 * CALL_WORDS + 2
+"""A step of a program is two calls, and the address and size of the weights that will be read next."""
 
 LINE_WORDS = 16
 """Counters that different threads write lie this many words apart, on cache lines of their own."""
@@ -21,16 +28,9 @@ GROUP_BYTES = {"fp32": 4 * GROUP, "bf16": 2 * GROUP, "fp16": 2 * GROUP, "int8": 
 """The size of one group of weights in each format. An int8 group has a bf16 scale."""
 
 
-class RowOp(IntEnum):
-    """What may be done to a row on its way into a matrix, under the names that configs use."""
-
-    none = 0
-    rms = 1
-    layer = 2
-    relu2 = 3
-    swiglu = 4
-    gelu = 5
-    gelu_tanh = 6
+# What a linear layer does before and after its matrix, under the names that configs use.
+Before = IntEnum("Before", "none rms layer")
+After = IntEnum("After", "none add relu2 swiglu gelu gelu_tanh")
 
 
 def padded(size: int) -> int:
@@ -39,7 +39,7 @@ def padded(size: int) -> int:
 
 def zeros(*shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
     """An array that starts on a cache line, and takes up memory only where it is used."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 127, np.uint8)
     start = -memory.ctypes.data % 128
     return memory[start : start + size].view(dtype).reshape(shape)

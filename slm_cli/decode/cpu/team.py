@@ -5,25 +5,38 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from slm_cli.decode.cpu.layout import LINE_WORDS, STEP_WORDS, zeros
+from slm_cli.decode.cpu.layout import CALL_WORDS, LINE_WORDS, STEP_WORDS, zeros
 from slm_cli.decode.cpu.native import kernel
 
-Step = tuple[int | np.ndarray, ...]
+Call = tuple[int | np.ndarray, ...]
 """A kernel's address, and its arguments after `(part, parts, rows)`. An array stands for its address."""
 
 
+class Step(NamedTuple):
+    """A thread runs its share of `first` and then of `second`. Every share ends before the next step."""
+
+    first: Call
+    second: Call = ()
+    weights: np.ndarray | None = None  # what the threads can start to fetch while they wait for this step
+
+
 class Program:
-    """Steps as the table that the threads read. Each step ends before the next starts."""
+    """Steps as the table that the threads read."""
 
     def __init__(self, steps: Iterable[Step]) -> None:
         self.steps = list(steps)  # keeps the arrays alive
         self.table = np.zeros((len(self.steps), STEP_WORDS), np.int64)
-        for words, step in zip(self.table, self.steps, strict=True):
-            words[: len(step)] = [arg.ctypes.data if isinstance(arg, np.ndarray) else arg for arg in step]
         self.address = self.table.ctypes.data
+        for index, (*calls, weights) in enumerate(self.steps):
+            for start, call in zip((0, CALL_WORDS), calls, strict=True):
+                words = [arg.ctypes.data if isinstance(arg, np.ndarray) else arg for arg in call]
+                self.table[index, start : start + len(words)] = words
+            if index and weights is not None:
+                self.table[index - 1, -2:] = weights.ctypes.data, weights.nbytes
 
 
 class Team:

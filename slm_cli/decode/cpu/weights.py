@@ -9,21 +9,38 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import tensor_table
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, padded, zeros
 from slm_cli.decode.cpu.native import kernel
-from slm_cli.decode.cpu.team import Program, Step, Team
+from slm_cli.decode.cpu.team import Call, Program, Step, Team
 
 _FORMATS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-_SLAB = 1 << 19  # weights that are quantised at a time, few enough to stay in the CPU's cache
+_SLAB = 1 << 19  # weights that a thread quantises at a time, few enough to stay in its cache
+
+
+class Balance(NamedTuple):
+    """int8 rounds `weights * factors - centre`, and the kernels undo that, so any choice is right.
+
+    A good one magnifies the columns that meet large inputs, since their rounding costs the most.
+    """
+
+    factors: np.ndarray
+    centre: np.ndarray
 
 
 class Matrix(NamedTuple):
     data: np.ndarray  # bytes, in panels
     format: str
-    height: int  # padded
+    outputs: int  # half of the rows if they are gates and values
     width: int
+    # For int8 only: 1 / factors, the centre, and the length of each output's weights.
+    shrink: np.ndarray
+    centre: np.ndarray
+    lengths: np.ndarray
 
 
 class Weights:
-    """Matrices in panels, as stored or as int8; the other tensors as floats. Names lack ".weight"."""
+    """Matrices in panels, as stored or as int8, vectors as floats, and the tables for looking up rows.
+
+    Names have no ".weight".
+    """
 
     def __init__(
         self, config: ModelConfig, tensors: Mapping[str, np.ndarray], int8: bool, team: Team
@@ -31,53 +48,58 @@ class Weights:
         self.matrices: dict[str, Matrix] = {}
         self.vectors: dict[str, np.ndarray] = {}
         self.tables: dict[str, np.ndarray] = {}
+        self._int8, self._team = int8, team
         table = tensor_table(config)
-        self._unplaced = sum(
-            padded(spec.shape[0]) * padded(spec.shape[-1]) for spec in table.values() if len(spec.shape) == 2
-        )
+        shapes = [spec.shape for spec in table.values() if len(spec.shape) == 2]
+        self._unplaced = sum(padded(height) * padded(width) for height, width in shapes)
         self._free = np.empty(0, np.uint8)
-        release = getattr(tensors, "release", lambda name: None)
+        head = "embed" if config.tied else "head"
         for name, spec in table.items():
             tensor, short = tensors[name], name.removesuffix(".weight")
             if tensor.shape != spec.shape:  # the kernels check no bounds
                 raise ValueError(f"{name} has shape {tensor.shape}, not {spec.shape}")
-            if tensor.ndim == 1:
-                self.vectors[short] = zeros(padded(len(tensor)))
-                self.vectors[short][: len(tensor)] = tensor
-            elif spec.role != "embedding":
-                self.matrices[short] = self._pack(tensor, int8, team)
-            else:
+            if spec.role == "embedding":
                 self.tables[short] = tensor
-                if short == "embed" and config.tied:
-                    self.matrices["head"] = self._pack(tensor, int8, team)
-            release(name)
+            if tensor.ndim == 1:
+                self.vectors[short] = _vector(tensor)
+            elif short == head:
+                self.matrices["head"] = self._pack(tensor, balance=_balance_head(tensor) if int8 else None)
+            elif short.endswith("ffn.down") and int8:
+                up = self.matrices[short.replace("down", "up")]
+                self.matrices[short] = self._pack(tensor, balance=_balance_after(up))
+            elif spec.role != "embedding":
+                self.matrices[short] = self._pack(tensor, gated=len(spec.parts) == 2)
+            if release := getattr(tensors, "release", None):  # a checkpoint can give back its mapped pages
+                release(name)
 
-    def _pack(self, tensor: np.ndarray, int8: bool, team: Team) -> Matrix:
-        if tensor.dtype.name not in _FORMATS or not tensor.dtype.isnative or not tensor.flags.aligned:
-            tensor = tensor.astype(_FORMATS.get(tensor.dtype.name) and tensor.dtype.name or np.float32)
-        stored = _FORMATS[tensor.dtype.name]
-        format = "int8" if int8 else stored
-        height, width = tensor.shape
-        groups = padded(width) // GROUP
+    def _pack(self, tensor: np.ndarray, gated: bool = False, balance: Balance | None = None) -> Matrix:
+        name = tensor.dtype.name if tensor.dtype.name in _FORMATS else "float32"
+        tensor, stored = np.require(tensor, np.dtype(name), "A"), _FORMATS[name]
+        (height, width), team, shift = tensor.shape, self._team, int(gated)
+        format, outputs = "int8" if self._int8 else stored, height >> shift
         data = self._allocate(padded(height) * padded(width), format).reshape(padded(height), -1)
+        factors, centre = balance or (np.ones(width), np.zeros(width))
+        matrix = Matrix(
+            data, format, outputs, width, _vector(1 / factors), _vector(centre), zeros(padded(height))
+        )
+        strides = [stride // tensor.itemsize for stride in tensor.strides]
 
-        def arrange(source: np.ndarray, target: np.ndarray) -> Step:
-            steps = (stride // source.itemsize for stride in source.strides)
-            return kernel("packing.arrange", stored), source, width, *steps, target
+        def arrange(first: int, target: np.ndarray) -> Call:
+            source = tensor[first >> shift :]
+            return kernel("packing.arrange", stored), source, width, *strides, outputs * gated, target
 
-        if not int8:
-            team.run(Program([arrange(tensor, data)]), height)
-        else:
-            rows = min(padded(height), padded(_SLAB * team.size // width + 1))
-            slab = zeros(rows * groups * GROUP_BYTES[stored], dtype=np.uint8)
-            for first in range(0, height, rows):
-                source = tensor[first : first + rows]
-                steps = [
-                    arrange(source, slab),
-                    (kernel("packing.quantize", stored), slab, groups, data[first:]),
-                ]
-                team.run(Program(steps), len(source))
-        return Matrix(data, format, padded(height), width)
+        if not self._int8:
+            team.run(Program([Step(arrange(0, data))]), height)
+            return matrix
+        groups, rows = padded(width) // GROUP, padded(_SLAB // width + 1) * team.size
+        slab = zeros(min(rows, padded(height)) * groups * GROUP_BYTES[stored], dtype=np.uint8)
+        rounding = kernel("packing.quantize", stored), slab, groups, _vector(factors), matrix.centre
+        for first in range(0, height, rows):
+            step = Step(
+                arrange(first, slab), (*rounding, data[first:], gated, matrix.lengths[first >> shift :])
+            )
+            team.run(Program([step]), min(rows, height - first))
+        return matrix
 
     def _allocate(self, count: int, format: str) -> np.ndarray:
         """Matrices follow each other in one allocation, which is large enough to get huge pages."""
@@ -87,3 +109,24 @@ class Weights:
         self._unplaced -= count
         data, self._free = self._free[:size], self._free[size:]
         return data
+
+
+def _vector(values: np.ndarray) -> np.ndarray:
+    """Floats followed by zeros, because kernels read whole vectors."""
+    vector = zeros(len(values) + GROUP)
+    vector[: len(values)] = values
+    return vector
+
+
+def _balance_head(head: np.ndarray) -> Balance:
+    """The largest final activations (hundreds, in GPT-2) meet columns that are nearly constant."""
+    sample = head[:: len(head) // 512 + 1].astype(np.float32)
+    spread = sample.std(axis=0) + 1e-20
+    factors = np.clip(spread.mean() / spread, 1 / 4, 8)
+    return Balance(factors, sample.mean(axis=0) * factors)
+
+
+def _balance_after(up: Matrix) -> Balance:
+    """The largest hidden activations (thousands, in SmolLM2) come from the longest rows before them."""
+    lengths = up.lengths[: up.outputs] + 1e-20
+    return Balance(np.clip(lengths / lengths.mean(), 1 / 2, 8), np.zeros_like(lengths))

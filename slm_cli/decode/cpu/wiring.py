@@ -6,88 +6,80 @@ import numpy as np
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.decode.cpu.cache import Cache
-from slm_cli.decode.cpu.layout import GROUP, MAX_TILE, RowOp, padded, zeros
+from slm_cli.decode.cpu.layout import GROUP, MAX_TILE, THREAD_ROWS, After, Before, padded, zeros
 from slm_cli.decode.cpu.native import kernel
 from slm_cli.decode.cpu.team import Step
 from slm_cli.decode.cpu.weights import Weights
 
-MAX_ROWS = 96
-"""Tokens in one pass. Their activations stay in the CPU's cache, and Ctrl-C is seen between passes."""
-
 
 class Wiring:
-    """Buffers for one pass over a cache of a given length, and the steps that use them.
+    """The buffers for one pass of up to `rows` tokens, and the steps that use them.
 
     The caller fills `stream`, `positions` and `caches` (the address of each row's slot).
     """
 
     def __init__(self, config: ModelConfig, weights: Weights, cache: Cache, threads: int) -> None:
         self.config, self.weights, self.cache = config, weights, cache
+        self.rows = rows = min(threads, 8) * THREAD_ROWS
+        self.positions, self.caches = np.zeros((2, rows), np.int64)
+        queries, qkv = config.n_head * padded(config.head_dim), config.q_dim + 2 * config.kv_dim
+        # Each has a row to spare, because kernels read whole vectors.
+        self.stream, self._qkv, self._queries, self._mixed, self._hidden = (
+            zeros(rows + 1, padded(width))
+            for width in (config.n_embd, qkv, queries, config.q_dim, config.ffn_dim)
+        )
         widest = padded(max(config.n_embd, config.q_dim, config.ffn_dim))
-        self.stream = _rows(config.n_embd)
-        self.positions, self.caches = np.zeros((2, MAX_ROWS), np.int64)
-        self._qkv, self._mixed = _rows(config.q_dim + 2 * config.kv_dim), _rows(config.q_dim)
-        self._queries = _rows(config.n_head * padded(config.head_dim))
-        self._hidden = _rows(weights.matrices["blocks.0.ffn.up"].height)
-        self._inputs, self._scales = _rows(widest), np.ones(MAX_ROWS, np.float32)
-        self._scratch = zeros(threads, 3 * widest + (MAX_TILE + 1) * (cache.length + 2 * GROUP))
-        self._no_bias = zeros(max(widest, *(matrix.height for matrix in weights.matrices.values())))
+        scratch = zeros(threads, (rows + MAX_TILE + 1) * (widest + GROUP) + MAX_TILE * cache.length)
+        self._scratch = scratch, scratch.shape[1]
+        self._zeros = zeros(max(2 * widest, qkv, config.vocab_size) + GROUP)
         self._eps = np.array([config.norm_eps], np.float32)
         self._angles = _angles(config, cache.length if config.positions == "rope" else 0)
 
-    def blocks(self) -> Iterator[Step]:
-        config, x = self.config, self.stream
+    def blocks(self, decoding: bool) -> Iterator[Step]:
+        """`decoding` promises that no two rows belong to one sequence."""
+        config, x, linear = self.config, self.stream, self._linear
         for layer in range(config.n_layer):
             block = f"blocks.{layer}."
-            yield from self._linear(block + "attn.qkv", x, self._qkv, config.norm, block + "attn_norm")
-            yield from self._attention(block + "attn.", layer)
-            yield from self._linear(block + "attn.out", self._mixed, x, "none")
-            yield from self._linear(block + "ffn.up", x, self._hidden, config.norm, block + "ffn_norm")
-            yield from self._linear(block + "ffn.down", self._hidden, x, config.activation)
+            yield linear(block + "attn.qkv", x, self._qkv, norm=block + "attn_norm")
+            yield from self._attention(block + "attn.", layer, decoding)
+            yield linear(block + "attn.out", self._mixed, x, after="add")
+            yield linear(block + "ffn.up", x, self._hidden, norm=block + "ffn_norm", after=config.activation)
+            yield linear(block + "ffn.down", self._hidden, x, after="add")
 
-    def head(self, logits: np.ndarray) -> Iterator[Step]:
-        return self._linear("head", self.stream, logits, self.config.norm, "final_norm")
+    def head(self, logits: np.ndarray) -> Step:
+        return self._linear("head", self.stream, logits, norm="final_norm")
 
     def _linear(
-        self, name: str, source: np.ndarray, out: np.ndarray, op: str, norm: str = ""
-    ) -> Iterator[Step]:
-        """out = matrix @ op(source) + bias. What goes to the residual stream is added to it."""
-        matrix, scratch = self.weights.matrices[name], (self._scratch, self._scratch.shape[1])
-        yield (
-            kernel("linear.feed", matrix.format == "int8"), RowOp[op], source, source.shape[1], matrix.width,
-            self._vector(norm), self._vector(f"{norm}.bias"), self._eps,
-            self._inputs, self._inputs, self._scales, *scratch,
+        self, name: str, source: np.ndarray, out: np.ndarray, norm: str = "", after: str = "none"
+    ) -> Step:
+        matrix, before = self.weights.matrices[name], Before[self.config.norm if norm else "none"]
+        feed = (
+            kernel("linear.feed", matrix.format == "int8"), *self._scratch, source, source.shape[1], matrix.width,
+            before, self._vector(norm), self._vector(f"{norm}.bias"), self._eps, matrix.shrink, matrix.centre,
         )  # fmt: skip
-        yield (
-            kernel("linear.multiply", matrix.format), out, matrix.data, matrix.height,
-            padded(matrix.width) // GROUP, self._vector(f"{name}.bias"), out is self.stream,
-            self._inputs, self._scales, *scratch,
+        multiply = (
+            kernel("linear.multiply", matrix.format), *self._scratch, out, out.shape[1], matrix.data,
+            matrix.outputs, padded(matrix.width) // GROUP, self._vector(f"{name}.bias"), After[after],
         )  # fmt: skip
+        return Step(feed, multiply, matrix.data)
 
-    def _attention(self, prefix: str, layer: int) -> Iterator[Step]:
-        config, cache, scratch = self.config, self.cache, self._scratch
+    def _attention(self, prefix: str, layer: int, decoding: bool) -> list[Step]:
+        config, cache = self.config, self.cache
         shared = (
-            self.positions, self.caches, layer * cache.layer_bytes, cache.block_bytes,
+            *self._scratch, self.positions, self.caches, layer * cache.layer_bytes, cache.block_bytes,
             config.n_kv_head, config.n_head // config.n_kv_head, config.head_dim, self._queries,
         )  # fmt: skip
-        gains = [self._vector(prefix + name)[: padded(config.head_dim)] for name in ("q_norm", "k_norm")]
-        yield (
+        gains = [self._vector(prefix + name)[: padded(config.head_dim)] for name in ("q_norm", "k_norm", "")]
+        remember = (
             kernel("attention.remember", cache.format), *shared, self._qkv, self._qkv.shape[1],
             config.qk_norm, np.concatenate(gains), self._eps, config.positions == "rope", self._angles,
-            scratch, scratch, scratch.shape[1],
         )  # fmt: skip
-        yield (
-            kernel("attention.attend", cache.format), *shared, self._mixed, self._mixed.shape[1],
-            scratch, scratch.shape[1],
-        )  # fmt: skip
+        attend = kernel("attention.attend", cache.format), *shared, self._mixed, self._mixed.shape[1]
+        # A thread must wait for the others' keys only if its rows can see theirs.
+        return [Step(remember, attend)] if decoding else [Step(remember), Step(attend)]
 
     def _vector(self, name: str) -> np.ndarray:
-        return self.weights.vectors.get(name, self._no_bias)
-
-
-def _rows(width: int) -> np.ndarray:
-    """With a row to spare, because kernels read whole vectors."""
-    return zeros(MAX_ROWS + 1, padded(width))
+        return self.weights.vectors.get(name, self._zeros)
 
 
 def _angles(config: ModelConfig, length: int) -> np.ndarray:

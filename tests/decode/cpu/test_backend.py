@@ -11,7 +11,6 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.zoo import PRESETS
 from slm_cli.decode.backend import Span
 from slm_cli.decode.cpu.backend import CpuBackend
-from slm_cli.decode.cpu.wiring import MAX_ROWS
 from slm_cli.errors import UsageError
 from slm_cli.model.transformer import Transformer
 from tests.models import random_weights, small_config
@@ -32,7 +31,7 @@ def configs(draw):
         n_kv_head=kv_heads,
         head_dim=head_dim + (head_dim % 2 if positions == "rope" else 0),
         ffn_dim=draw(st.integers(1, 200)),
-        block_size=draw(st.sampled_from([2, 33, 64, 65, MAX_ROWS + 40])),
+        block_size=draw(st.sampled_from([2, 33, 64, 65, 210])),
         norm=norm,
         norm_eps=draw(st.sampled_from([1e-6, 1e-2])),
         norm_bias=norm == "layer" and draw(flag),

@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import types
 
 from slm_cli.decode.cpu.kernels.simd import (
-    ARM, FLOATS, I8, I16, I64, INTS, LANES, has, primitive, read, rounded, vector, write,
+    ARM, FLOATS, I8, I16, I64, INTS, LANES, clamped, has, primitive, read, rounded, vector, write,
 )  # fmt: skip
 
 PANEL = 2 * LANES
@@ -53,7 +53,7 @@ def _widen(b: ir.IRBuilder, halves: ir.Value) -> ir.Value:
 
 @primitive(types.void)
 def store_fp16(b: ir.IRBuilder, pointer: ir.Value, x: ir.Value) -> None:
-    """x must be within fp16's range."""
+    x = clamped(b, x, 65504.0)
     if _NATIVE_HALF:
         write(b, pointer, b.fptrunc(x, _HALVES))
     else:

@@ -1,88 +1,81 @@
-"""A linear layer in two steps: `feed` readies each row, and `multiply` runs the matrix over them."""
+"""A linear layer: `feed` readies the rows that a thread needs, and `multiply` runs its panels over them.
 
-import math
+A few rows are bound by memory, so the threads divide the matrix. Many rows are bound by arithmetic,
+so the threads divide the rows, which then stay in one core's cache from layer to layer.
+"""
 
 from slm_cli.decode.cpu.kernels.formats import PANEL, store_int16
+from slm_cli.decode.cpu.kernels.rowwise import activate, normalize
 from slm_cli.decode.cpu.kernels.simd import (
-    LANES, Bytes, Floats, Halves, Kernel, Vector,
-    absolute, at_least, exp, fma, inline, keep, largest, load, splat, store, total,
+    LANES, Bytes, Floats, Kernel,
+    absolute, as_bytes, as_halves, at_least, fma, inline, keep, largest, load, prefetch, splat, store, total,
 )  # fmt: skip
 from slm_cli.decode.cpu.kernels.tile import TILE, tile_for
-from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, RowOp
+from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, After, Before
 
-_RMS, _LAYER, _RELU2, _SWIGLU, _GELU, _GELU_TANH = map(int, list(RowOp)[1:])
-_AHEAD = 4096  # bytes between the weights being read and those being prefetched
-
-
-@inline
-def normalize(x: Floats, out: Floats, width: int, centre: bool, gain: Floats, eps: float) -> None:
-    """RMS or layer norm. `gain` is followed by zeros, which clear the rest of the last vector."""
-    mean = sums = splat(0.0)
-    if centre:
-        for i in range(0, width, LANES):
-            sums = sums + keep(load(x + i), width - i, 0.0)
-        mean, sums = splat(total(sums) / width), splat(0.0)
-    for i in range(0, width, LANES):
-        value = keep(load(x + i) - mean, width - i, 0.0)
-        sums = fma(value, value, sums)
-    scale = splat(1 / math.sqrt(total(sums) / width + eps))
-    for i in range(0, width, LANES):
-        store(out + i, (load(x + i) - mean) * scale * load(gain + i))
+_AHEAD = 8192  # bytes between the weights being read and those being prefetched
+_CREW_ROWS = 24  # the fewest rows that repay reading the whole matrix
 
 
 @inline
-def _activate(op: int, x: Floats, width: int) -> Vector:
-    value = load(x)
-    if op == _RELU2:
-        return at_least(value, 0.0) * at_least(value, 0.0)
-    if op == _SWIGLU:
-        return value * load(x + width) / (exp(value * -1.0) + 1.0)
-    if op == _GELU_TANH:  # (1 + tanh u) / 2 is the sigmoid of 2u
-        return value / (exp(value * fma(value * value, 0.044715, 1.0) * -1.5957691216057308) + 1.0)
-    if op == _GELU:  # the normal tail by Abramowitz and Stegun 7.1.26, good to 1e-7
-        t = splat(1.0) / fma(absolute(value), 0.3275911 * 0.5**0.5, 1.0)
-        series = fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736)
-        tail = fma(series, t, 0.254829592) * t * exp(value * value * -0.5) * 0.5
-        return at_least(value, 0.0) - absolute(value) * tail
-    return value
+def _divide(part: int, parts: int, rows: int) -> tuple[int, int, int]:
+    """The first row and the number of rows of this thread's crew, and how many threads share them."""
+    crews = min(parts, max(1, rows // _CREW_ROWS))
+    while parts % crews:
+        crews -= 1
+    crew = part // (parts // crews)
+    return rows * crew // crews, rows * (crew + 1) // crews - rows * crew // crews, parts // crews
+
+
+@inline
+def _areas(scratch: Floats, rows: int) -> tuple[Floats, Floats, Floats]:
+    """A thread's scratch: each row's scale and offset, one tile of sums, and the rows as [group, row, GROUP]."""
+    return (
+        scratch,
+        scratch + (2 * rows // GROUP + 1) * GROUP,
+        scratch + (2 * rows // GROUP + 1 + TILE) * GROUP,
+    )
 
 
 def feed(quantized: bool) -> Kernel:
     def kernel(
-        part: int, parts: int, rows: int, op: int, source: Floats, stride: int, width: int,
-        gain: Floats, bias: Floats, eps: Floats, floats: Floats, ints: Halves, scales: Floats,
-        scratch: Floats, scratch_stride: int,
+        part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int, source: Floats, stride: int,
+        width: int, before: int, gain: Floats, bias: Floats, eps: Floats, shrink: Floats, centre: Floats,
     ) -> None:  # fmt: skip
-        """Apply `op` to each row, and store the rows as [group, row, GROUP] in `floats` or `ints`.
+        """For int8 weights the rows become int16, which is enough to carry outliers beside ordinary values.
 
-        Sixteen bits with one scale a row are enough to carry outliers beside ordinary values.
+        `shrink` and `centre` undo what was done to the matrix before it was rounded (see `weights.Balance`).
         """
-        ready = scratch + part * scratch_stride
+        first, rows, _ = _divide(part, parts, rows)
+        terms, _, inputs = _areas(scratch + part * scratch_stride, rows)
         whole = (width + GROUP - 1) // GROUP * GROUP
-        for row in range(rows * part // parts, rows * (part + 1) // parts):
-            x = source + row * stride
-            if op == _RMS or op == _LAYER:  # noqa: SIM109
-                normalize(x, ready, width, op == _LAYER, gain, eps[0])
-                for i in range(0, width, LANES):
-                    store(ready + i, load(ready + i) + load(bias + i))
-            else:
-                for i in range(0, width, LANES):
-                    store(ready + i, _activate(op, x + i, width))
-            peak = broken = splat(0.0)
-            for i in range(0, whole, LANES):
-                value = keep(load(ready + i), width - i, 0.0)
-                if quantized:
-                    store(ready + i, value)
-                    peak, broken = at_least(peak, absolute(value)), fma(value, 0.0, broken)
-                else:
-                    store(floats + ((i // GROUP * rows + row) * GROUP + i % GROUP), value)
+        ready = inputs + rows * whole
+        for row in range(rows):
+            x = source + (first + row) * stride
+            for i in range(0 if row == 0 else stride, stride + width, 16):  # others wrote parts of these
+                prefetch(x + i)
+            if before != Before.none.value:
+                normalize(x, ready, width, before == Before.layer.value, gain, bias, eps[0])
+                x = ready
+            scale, offset = 1.0, 0.0
             if quantized:
-                scales[row] = largest(at_least(peak, 1e-30)) / 32767 + total(broken)  # NaN if any value is
-                inverse = splat(1 / scales[row])
-                for i in range(0, whole, LANES):
-                    store_int16(
-                        ints + ((i // GROUP * rows + row) * GROUP + i % GROUP), load(ready + i) * inverse
-                    )
+                peak, product = splat(1e-30), splat(0.0)
+                for i in range(0, width, LANES):
+                    value = keep(load(x + i) * load(shrink + i), width - i, 0.0)
+                    store(ready + i, value)
+                    peak, product = at_least(peak, absolute(value)), fma(value, load(centre + i), product)
+                x, scale, offset = (
+                    ready,
+                    largest(peak) / 32767,
+                    total(product),
+                )  # a NaN lives on in the offset
+            terms[2 * row], terms[2 * row + 1] = scale, offset
+            for i in range(0, whole, LANES):
+                value, cell = keep(load(x + i), width - i, 0.0), (i // GROUP * rows + row) * GROUP + i % GROUP
+                if quantized:
+                    store_int16(as_halves(inputs) + cell, value * (1 / scale))
+                else:
+                    store(inputs + cell, value)
 
     return kernel
 
@@ -93,30 +86,36 @@ def multiply(format: str) -> Kernel:
     row_bytes = GROUP * (2 if format == "int8" else 4)
 
     def kernel(
-        part: int, parts: int, rows: int, out: Floats, weights: Bytes, height: int, groups: int,
-        bias: Floats, add: int, inputs: Bytes, scales: Floats, scratch: Floats, scratch_stride: int,
+        part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int, out: Floats, stride: int,
+        weights: Bytes, height: int, groups: int, bias: Floats, after: int,
     ) -> None:  # fmt: skip
-        """out[row] = weights @ inputs[row] * scales[row] + bias, or with `add`, out[row] += that."""
-        sums = scratch + part * scratch_stride
-        panels, laps = height // PANEL, (rows + TILE - 1) // TILE
+        """Under swiglu a panel is LANES gates and then their LANES values."""
+        first, rows, members = _divide(part, parts, rows)
+        terms, sums, inputs = _areas(scratch + part * scratch_stride, rows)
+        gated = after == After.swiglu.value
+        panels, member = (height * (1 + gated) + PANEL - 1) // PANEL, part % members
+        laps = (rows + TILE - 1) // TILE
         size, share = groups * step, step // laps
-        for panel in range(panels * part // parts, panels * (part + 1) // parts):
-            w = weights + panel * size
-            first = 0
+        for panel in range(panels * member // members, panels * (member + 1) // members):
+            w, column = weights + panel * size, panel * (LANES if gated else PANEL)
+            low_bias, high_bias = load(bias + column), load(bias + (column + (height if gated else LANES)))
+            done = 0
             for lap in range(laps):
-                count = (rows - first) // (laps - lap)
+                count = (rows - done) // (laps - lap)
                 # The laps over one panel fetch the next between them, so that memory never rests.
                 ahead = w + (_AHEAD if laps == 1 else size + lap * groups * share)
-                x = inputs + first * row_bytes
+                x = as_bytes(inputs) + done * row_bytes
                 tile(count, sums, groups, w, step, x, rows * row_bytes, ahead, share, laps)
-                for row in range(count):
-                    for lane in range(0, PANEL, LANES):
-                        column = panel * PANEL + lane
-                        target = out + ((first + row) * height + column)
-                        value = fma(
-                            load(sums + (row * GROUP + lane)), scales[first + row], load(bias + column)
-                        )
-                        store(target, value + load(target) if add else value)
-                first += count
+                for row in range(done, done + count):
+                    scale, offset, cell = terms[2 * row], terms[2 * row + 1], sums + (row - done) * GROUP
+                    store(cell + LANES, fma(load(cell + LANES), scale, high_bias + offset))
+                    low, target = (
+                        fma(load(cell), scale, low_bias + offset),
+                        out + ((first + row) * stride + column),
+                    )
+                    store(target, activate(after, low, cell + LANES if gated else target))
+                    if not gated:
+                        store(target + LANES, activate(after, load(cell + LANES), target + LANES))
+                done += count
 
     return kernel

@@ -7,8 +7,18 @@ after a moment, so nobody waits for a thread that is asleep or has lost its core
 from llvmlite import ir
 from numba import types
 
-from slm_cli.decode.cpu.kernels.simd import I64, Kernel, Words, call, has, primitive
-from slm_cli.decode.cpu.layout import LINE_WORDS, STEP_WORDS
+from slm_cli.decode.cpu.kernels import simd
+from slm_cli.decode.cpu.kernels.simd import (
+    I64,
+    Kernel,
+    Words,
+    as_bytes,
+    as_words,
+    inline,
+    prefetch,
+    primitive,
+)
+from slm_cli.decode.cpu.layout import CALL_WORDS, LINE_WORDS, STEP_WORDS
 
 # The words of `board`. Steps are numbered on from one program to the next, so nothing is ever reset.
 _END, _FIRST, _PROGRAM, _ROWS = range(4)
@@ -18,6 +28,9 @@ _SHARES_DONE, _CLAIMS = LINE_WORDS, 2 * LINE_WORDS
 _TAKE_OVER = 100  # claims another's share
 _YIELD = 200  # offers its core to other processes on each turn
 _SLEEP = 5000  # leaves, if no program is running: a millisecond or two
+
+# Bytes of the next weights that a thread fetches between steps: at once, in each idle turn, and in all.
+_BURST, _SIP, _ENOUGH = 8 << 10, 1 << 10, 128 << 10
 
 _peek = primitive(types.int64)(lambda b, word: b.load_atomic(word, "acquire", 8))
 _publish = primitive(types.void)(lambda b, word, value: b.store_atomic(value, word, "release", 8))
@@ -37,17 +50,36 @@ _call = primitive(types.void)(_call_address)
 
 
 @primitive(types.void)
-def _run(b: ir.IRBuilder, address: ir.Value, *share: ir.Value) -> None:
-    """Every kernel gets all of the step's words. In C's calling conventions the spare ones are harmless."""
-    step = b.inttoptr(address, I64.as_pointer())
-    kernel, *args = (b.load(b.gep(step, [I64(index)])) for index in range(STEP_WORDS))
+def _run(b: ir.IRBuilder, words: ir.Value, *share: ir.Value) -> None:
+    """Every kernel gets all of a call's words. In C's calling conventions the spare ones are harmless."""
+    kernel, *args = (b.load(b.gep(words, [I64(index)])) for index in range(CALL_WORDS))
     _call_address(b, kernel, *share, *args)
 
 
 @primitive(types.void)
-def _pause(b: ir.IRBuilder, turn: ir.Value) -> None:
-    if has("sse2"):
-        call(b, "llvm.x86.sse2.pause", ir.VoidType())
+def _pause(b: ir.IRBuilder) -> None:
+    if simd.has("sse2"):
+        simd.call(b, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@inline
+def _fetch(start: int, stop: int) -> int:
+    for address in range(start, stop, 64):
+        prefetch(as_bytes(address))
+    return stop
+
+
+@inline
+def _do_share(board: Words, step: int, part: int, parts: int) -> tuple[int, int]:
+    """Run a claimed share, and return the range of addresses that is worth fetching afterwards."""
+    words = as_words(board[_PROGRAM]) + (step - board[_FIRST]) * STEP_WORDS
+    for start in (0, CALL_WORDS):
+        if words[start]:
+            _run(words + start, part, parts, board[_ROWS])
+    size = words[STEP_WORDS - 1] // parts
+    start = words[STEP_WORDS - 2] + size * part
+    _count(board + _SHARES_DONE)  # from here on the program may be gone
+    return _fetch(start, start + min(size, _BURST)), start + min(size, _ENOUGH)
 
 
 def work() -> Kernel:
@@ -59,6 +91,7 @@ def work() -> Kernel:
             board[_FIRST], board[_PROGRAM], board[_ROWS] = board[_END], program, rows
             _publish(board + _END, board[_END] + steps)
         current, waited, patience = -1, 0, _TAKE_OVER
+        fetched = enough = 0
         while True:
             step = _peek(board + _SHARES_DONE) // parts
             running = step < _peek(board + _END)
@@ -72,20 +105,16 @@ def work() -> Kernel:
                     part = (me + other) % parts
                     claim = board + (_CLAIMS + part * LINE_WORDS)
                     if _peek(claim) == step and _claim(claim, step):
-                        _run(
-                            board[_PROGRAM] + (step - board[_FIRST]) * STEP_WORDS * 8,
-                            part,
-                            parts,
-                            board[_ROWS],
-                        )
-                        _count(board + _SHARES_DONE)
+                        fetched, enough = _do_share(board, step, part, parts)
                         taken += part != me
                 if waited == patience:  # a thread that missed this step will likely miss the next
                     patience = 0 if taken else _TAKE_OVER
+            elif fetched < enough:
+                fetched = _fetch(fetched, fetched + _SIP)
             elif waited > _YIELD:
                 _call(yield_core)
             else:
-                _pause(waited)
+                _pause()
             waited += 1
 
     return kernel

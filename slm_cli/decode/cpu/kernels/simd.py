@@ -31,7 +31,6 @@ FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 
 # A kernel's annotations are its C signature.
 Bytes = Annotated[Any, types.CPointer(types.uint8)]
-Halves = Annotated[Any, types.CPointer(types.uint16)]
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Words = Annotated[Any, types.CPointer(types.int64)]
 Vector = Any
@@ -85,7 +84,7 @@ def primitive(result: Any, function: Any = None, first: Any = types.Any) -> Call
             return context.get_dummy_value() if result is types.void else value
 
         infer_global(stub, types.Function(Template))
-        lower_builtin(stub, first, types.VarArg(types.Any))(lower)
+        lower_builtin(stub, *([first] if function else []), types.VarArg(types.Any))(lower)
         return stub
 
     return register
@@ -117,6 +116,17 @@ def _below(b: ir.IRBuilder, count: ir.Value) -> ir.Value:
     return b.icmp_signed("<", INTS(list(range(LANES))), broadcast(b, b.trunc(count, I32)))
 
 
+def _caster(item: Any, element: ir.Type) -> Any:
+    """A primitive that makes a pointer from an address or from another pointer."""
+    kind = element.as_pointer()
+    return primitive(types.CPointer(item))(
+        lambda b, x: b.inttoptr(x, kind) if x.type == I64 else b.bitcast(x, kind)
+    )
+
+
+as_bytes, as_halves = _caster(types.uint8, I8), _caster(types.uint16, I16)
+as_floats, as_words = _caster(types.float32, ir.FloatType()), _caster(types.int64, I64)
+
 # Operators need a vector, or a pointer, on their left.
 primitive(None, operator.add, types.CPointer)(lambda b, pointer, count: b.gep(pointer, [count]))
 primitive(vector, operator.add, VectorType)(ir.IRBuilder.fadd)
@@ -128,11 +138,20 @@ splat = primitive(vector)(lambda b, value: value)
 load = primitive(vector)(lambda b, pointer: read(b, pointer, FLOATS))
 store = primitive(types.void)(write)
 absolute = primitive(vector)(lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", FLOATS, x))
-as_bytes = primitive(types.CPointer(types.uint8))(lambda b, address: b.inttoptr(address, I8.as_pointer()))
+sqrt = primitive(vector)(lambda b, x: call(b, f"llvm.sqrt.v{LANES}f32", FLOATS, x))
 
-# Both keep a NaN in x, so that broken weights show in the logits.
-at_least = primitive(vector)(lambda b, x, low: b.select(b.fcmp_ordered(">", low, x), low, x))
-at_most = primitive(vector)(lambda b, x, high: b.select(b.fcmp_ordered("<", high, x), high, x))
+
+def _at_least(b: ir.IRBuilder, x: ir.Value, low: ir.Value) -> ir.Value:
+    """This and `clamped` keep a NaN in x, so that broken weights show in the logits."""
+    return b.select(b.fcmp_ordered(">", low, x), low, x)
+
+
+def clamped(b: ir.IRBuilder, x: ir.Value, limit: float) -> ir.Value:
+    x = _at_least(b, x, FLOATS(-limit))
+    return b.select(b.fcmp_ordered("<", FLOATS(limit), x), FLOATS(limit), x)
+
+
+at_least = primitive(vector)(_at_least)
 
 
 def multiply_add(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
@@ -173,7 +192,7 @@ def _across(combine: Callable[..., ir.Value]) -> Any:
 
 
 total = _across(ir.IRBuilder.fadd)
-largest = _across(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+largest = _across(_at_least)
 
 ROUNDER = 1.5 * 2**23
 """Adding this to a small float rounds it, and leaves the integer in the low bits."""
@@ -186,9 +205,8 @@ def rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 @primitive(vector)
 def exp(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """e**x to about an ulp. x is held to ±60, which keeps later products off slow denormals."""
-    x = b.select(b.fcmp_ordered(">", FLOATS(-60.0), x), FLOATS(-60.0), x)
-    x = b.select(b.fcmp_ordered("<", FLOATS(60.0), x), FLOATS(60.0), x)
+    """e**x to about an ulp. It stops at e**60, and is zero below e**-60, short of slow denormals."""
+    vanishes, x = b.fcmp_ordered("<", x, FLOATS(-60.0)), clamped(b, x, 60.0)
     shifted = multiply_add(b, x, FLOATS(1.4426950408889634), FLOATS(ROUNDER))
     twos = b.fsub(shifted, FLOATS(ROUNDER))
     for piece in (-0.693359375, 2.12194440e-4):  # -ln 2, of which the first piece multiplies exactly
@@ -197,13 +215,12 @@ def exp(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     for factorial in (720, 120, 24, 6, 2, 1, 1):
         series = multiply_add(b, series, x, FLOATS(1 / factorial))
     power = b.add(b.shl(b.bitcast(shifted, INTS), INTS(23)), INTS(127 << 23))
-    return b.fmul(series, b.bitcast(power, FLOATS))
-
-
-@primitive(types.void)
-def prefetch(b: ir.IRBuilder, pointer: ir.Value) -> None:
-    fetch_soon(b, pointer)
+    return b.select(vanishes, FLOATS(0.0), b.fmul(series, b.bitcast(power, FLOATS)))
 
 
 def fetch_soon(b: ir.IRBuilder, pointer: ir.Value) -> None:
-    call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(pointer, I8.as_pointer()), I32(0), I32(3), I32(1))
+    address = b.bitcast(pointer, I8.as_pointer())
+    call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
+prefetch = primitive(types.void)(fetch_soon)
