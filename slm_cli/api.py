@@ -27,10 +27,7 @@ class Model:
 
     def stream(self, prompt: str, **options: Unpack[SamplingOptions]) -> Iterator[str]:
         """The continuation of one prompt, piece by piece."""
-        sampling = _sampling(options)
-        if sampling.num_samples != 1:
-            raise UsageError("stream() gives one text. Use generate() for num_samples.")
-        return _pieces(self.engine.stream([prompt], sampling))
+        return _pieces(self.engine.stream([prompt], _single(options)))
 
     def chat(self, messages: str | Sequence[Message], **options: Unpack[SamplingOptions]) -> Completion:
         """The reply to a conversation. What it shares with the previous call is not computed again."""
@@ -49,7 +46,7 @@ class Model:
     ) -> Iterator[str | Completion]:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        return Conversation(self.engine, messages).reply(_sampling(options))
+        return Conversation(self.engine, messages).reply(_single(options))
 
 
 def load(
@@ -89,6 +86,12 @@ def _sampling(options: SamplingOptions) -> Sampling:
     for name in options.keys() - SamplingOptions.__annotations__:
         raise UsageError(f"Unknown option {name}. {suggest(name, SamplingOptions.__annotations__)}")
     return Sampling(**options)
+
+
+def _single(options: SamplingOptions) -> Sampling:
+    if options.get("num_samples", 1) != 1:
+        raise UsageError("This method gives one text. Only generate() takes num_samples.")
+    return _sampling(options)
 
 
 def _pieces(events: Iterator[str | Completion]) -> Iterator[str]:

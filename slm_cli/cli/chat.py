@@ -36,6 +36,7 @@ def chat(
     seed: shared.Seed = None,
     stop: shared.Stop = None,
     ignore_eos: shared.IgnoreEos = False,
+    num_samples: shared.NumSamples = 1,
     tokenizer: TokenizerName = None,
     settings: ModelSettings = None,
     quantize: shared.Quantize = None,
@@ -66,6 +67,7 @@ def chat(
         elif command == "/help":
             notice(_HELP, style="dim")
         elif command != "":
+            before = list(conversation.messages)
             conversation.add(text)
             try:
                 with closing(conversation.reply(sampling)) as events:
@@ -74,6 +76,11 @@ def chat(
                 if not interactive:
                     raise
                 notice("\nStopped.", style="dim")
+            except SlmError as error:  # one bad message should not cost the conversation
+                if not interactive:
+                    raise
+                conversation.messages = before
+                notice(f"Error: {error}", style="red")
 
 
 def _print_reply(events: Iterable["str | Completion"]) -> None:
@@ -85,7 +92,9 @@ def _print_reply(events: Iterable["str | Completion"]) -> None:
 
 def _typed() -> Iterator[str]:
     with suppress(ImportError):  # Windows has none, and its console edits lines itself
-        import readline  # noqa: F401  (importing it gives input() editing and history)
+        import readline  # importing it gives input() editing and history
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
     notice(_HELP, style="dim")
     while True:
         try:

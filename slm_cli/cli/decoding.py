@@ -27,6 +27,7 @@ MinP = Annotated[
 Penalty = Annotated[float, typer.Option(metavar="R", help="Above 1, discourages tokens already seen.")]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Makes the output repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop before this text. Repeatable.")]
+NumSamples = Annotated[int, typer.Option(metavar="N", help="Completions of each prompt.")]
 IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")]
 Logprobs = Annotated[
     bool, typer.Option("--logprobs", help="Add each token's log-probability. Implies --json.")

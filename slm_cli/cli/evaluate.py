@@ -57,7 +57,7 @@ def evaluate(
         elif choices is not None and data is None:
             from slm_cli.evaluate.choices import evaluate_choices, read_questions
 
-            questions = read_questions(choices.expanduser(), encoding)
+            questions = read_questions(choices, encoding)
             scores = asdict(
                 evaluate_choices(shared.engine_from(command.params), questions, context, progress)
             )

@@ -37,7 +37,7 @@ def generate(
     seed: shared.Seed = None,
     stop: shared.Stop = None,
     ignore_eos: shared.IgnoreEos = False,
-    num_samples: Annotated[int, typer.Option(metavar="N", help="Completions of each prompt.")] = 1,
+    num_samples: shared.NumSamples = 1,
     tokenizer: TokenizerName = None,
     settings: ModelSettings = None,
     encoding: Encoding = "utf-8",
@@ -57,7 +57,7 @@ def generate(
             raise UsageError("Give --prompt or --prompts-file, not both.")
         from slm_cli.decode.prompts import read_prompts
 
-        prompts = read_prompts(prompts_file.expanduser(), encoding)
+        prompts = read_prompts(prompts_file, encoding)
     events = shared.engine_from(context.params).stream(prompts, sampling)
     if json or logprobs:
         shared.print_completions(events)

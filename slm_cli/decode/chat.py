@@ -4,13 +4,15 @@ import logging
 from bisect import bisect_left
 from collections.abc import Generator, Mapping, Sequence
 
-from slm_cli.decode.engine import Engine, common_prefix
+from slm_cli.decode.engine import Engine
 from slm_cli.decode.job import Completion, Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import UsageError
-from slm_cli.text.chat import Message, encode_chat
+from slm_cli.text.chat import Message, encode_chat, shared_prefix
 
 logger = logging.getLogger(__name__)
+
+_FIELDS = ("role", "content")
 
 
 class Conversation:
@@ -28,15 +30,15 @@ class Conversation:
         self.messages.append(_checked({"role": role, "content": text}))
 
     def reply(self, sampling: Sampling) -> Generator[str | Completion, None, None]:
-        """Answer the last message, as `Engine.stream` would. An interrupted reply is kept as it is."""
-        if sampling.num_samples != 1:
-            raise UsageError("A conversation takes one reply at a time. Leave out num-samples.")
+        """Answer the last message, as `Engine.stream` would, and keep the first sample as far as it got."""
         if len(self.messages) == self._preamble:
             raise UsageError("There is no message to answer. End the conversation with a user's message.")
-        pieces = []
+        prompt, pieces, complete = self._prompt(sampling.max_new_tokens), [], False
         try:
-            for event in self._engine.stream([self._prompt(sampling.max_new_tokens)], sampling):
-                if isinstance(event, str):
+            for event in self._engine.stream([prompt], sampling):
+                if not isinstance(event, str):
+                    complete = True
+                elif not complete:
                     pieces.append(event)
                 yield event
         finally:
@@ -46,7 +48,7 @@ class Conversation:
     def _preamble(self) -> int:
         """How many system messages open the conversation."""
         roles = [message["role"] for message in self.messages]
-        return common_prefix(roles, ["system"] * len(roles))
+        return shared_prefix(roles, ["system"] * len(roles))
 
     def _prompt(self, max_new_tokens: int) -> Prompt:
         context, preamble = self._engine.context, self._preamble
@@ -56,7 +58,7 @@ class Conversation:
         if len(ids) > limit and self._drop_turns(limit - context // 8):
             ids = self._encode(self.messages)
         opening = self._encode([*self.messages[:preamble], {"role": "user", "content": ""}])
-        return Prompt(self.messages[-1]["content"], ids, pinned=common_prefix(ids, opening), is_turn=True)
+        return Prompt(self.messages[-1]["content"], ids, pinned=shared_prefix(ids, opening), is_turn=True)
 
     def _drop_turns(self, limit: int) -> int:
         """Drop the fewest old turns that bring the prompt within `limit` tokens; never the newest."""
@@ -83,6 +85,3 @@ def _checked(message: Message) -> dict[str, str]:
     if not isinstance(message, Mapping) or not all(isinstance(message.get(key), str) for key in _FIELDS):
         raise UsageError(f'A message needs text in "role" and "content", unlike {message!r:.80}.')
     return {key: message[key] for key in _FIELDS}
-
-
-_FIELDS = ("role", "content")

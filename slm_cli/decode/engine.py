@@ -10,6 +10,7 @@ from slm_cli.decode.backend import Backend, RemoteBackend, Span, slots_for, step
 from slm_cli.decode.job import Completion, Job, Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError, UsageError
+from slm_cli.text.chat import shared_prefix
 from slm_cli.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,8 @@ _RESERVED_OUTPUT = 1024  # the cache starts with room for this many new tokens a
 
 
 class Engine:
+    """Turns prompts into completions. A completion never depends on the others in its batch."""
+
     def __init__(self, backend: Backend, tokenizer: Tokenizer) -> None:
         self.backend, self.tokenizer = backend, tokenizer
         self.context = backend.config.block_size
@@ -110,7 +113,7 @@ class Engine:
         wanted = job.window[:-1]  # the last token always runs, for its logits
         worthwhile = max(1, min(_WORTH_SHARING, len(wanted)))
         shared, source = self._longest_cached(wanted)
-        if prefilling and common_prefix(wanted, prefilling[-1].window) >= shared + worthwhile:
+        if prefilling and shared_prefix(wanted, prefilling[-1].window) >= shared + worthwhile:
             return False  # as with several samples of one prompt: the job before it is about to cache more
         job.slot, job.started = slot, time.perf_counter()
         self._owners[slot] = job
@@ -126,7 +129,7 @@ class Engine:
         longest, source = 0, 0
         for slot, owner in self._owners.items():
             if owner.cached > longest and tokens[: longest + 1] == owner.window[: longest + 1]:
-                longest, source = min(owner.cached, common_prefix(tokens, owner.window)), slot
+                longest, source = min(owner.cached, shared_prefix(tokens, owner.window)), slot
         return longest, source
 
     def _step(self, active: Sequence[Job]) -> None:
@@ -174,8 +177,3 @@ class Engine:
         self._slots, self._length = slots, length
         if self._remote:
             self._remote.warm_up()
-
-
-def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))

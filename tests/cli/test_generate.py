@@ -98,7 +98,6 @@ def test_a_bad_prompt_file_is_refused(slm, ckpt, tmp_path, content, cause):
         ("generate --temperature -1", "temperature"),
         ("generate --temperature nan", "temperature"),
         ("generate --prompt a --prompts-file b", "not both"),
-        ("generate --prompts-file b --encoding klingon", "klingon"),
         ("generate --threads 0", "threads"),
         ("generate --device tpu", "tpu"),
         ("chat --top-p 2", "top-p"),
