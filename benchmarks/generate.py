@@ -1,0 +1,234 @@
+"""Generation on a CPU against llama.cpp, CTranslate2 and transformers, on the same weights and threads.
+
+python -m benchmarks.generate                       the whole table for SmolLM2-135M
+python -m benchmarks.generate --models smolgpt cyberslm gpt2 --threads 1 2 --tasks decode --peers llama.cpp
+python -m benchmarks.generate --tasks perplexity --text wikitext2-test.txt
+
+A model is smollm2, gpt2, a preset (with random bf16 weights) or any CKPT. Converted files are kept in
+slm's cache. Build llama-cpp-python from source: a generic build runs at half the speed.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import xxhash
+
+from benchmarks import peers
+from benchmarks.common import SLM, Row, alternate, print_rows, process_seconds, seconds
+from slm_cli.arch.tensors import count_parameters, tensor_table
+from slm_cli.arch.zoo import PRESETS
+from slm_cli.checkpoint.native import save_native
+from slm_cli.checkpoint.open import open_checkpoint
+from slm_cli.files import cache_dir
+from slm_cli.machine import usable_cpus
+from slm_cli.text.vocabularies import word_tokenizer
+
+HUB = {"smollm2": "HuggingFaceTB/SmolLM2-135M", "gpt2": "openai-community/gpt2"}
+PEERS = ("llama.cpp", "ctranslate2", "transformers")
+SHAPES = {  # title, sequences, tokens in each prompt, new tokens
+    "decode": ("decode at depth 8", 1, 8, 48),
+    "deep": ("decode at depth 896", 1, 896, 32),
+    "batch": ("decode 16 sequences", 16, 8, 12),
+    "prefill": ("prefill 512", 1, 512, 1),
+}
+TASKS = ("limits", *SHAPES, "sampling", "process", "shared", "perplexity")
+MODES = {"int8": "int8", "as stored": None}
+
+
+class Contest:
+    """One model at one number of threads."""
+
+    def __init__(self, model: str, threads: int, chosen_peers: list[str], rounds: int) -> None:
+        self.threads, self.peers, self.rounds = threads, chosen_peers, rounds
+        self.title = f"{model}, {threads} thread{'s' * (threads > 1)}"
+        self.ckpt = HUB.get(model) or (_random_checkpoint(model) if model in PRESETS else model)
+        self.checkpoint = open_checkpoint(self.ckpt)
+        some_weights = self.checkpoint.weights["blocks.0.ffn.down.weight"].tobytes()
+        self.folder = cache_dir() / "benchmarks" / xxhash.xxh3_64_hexdigest(some_weights)
+        self.stored_bytes = self.checkpoint.weights.dtype("embed.weight").itemsize
+        self.contenders = cache(self._contenders)
+
+    def speed(self, shape: str) -> Iterator[Row]:
+        for mode in MODES:
+            title = f"{self.title}: {SHAPES[shape][0]}, {mode}"
+            rows = self._race(title, self.contenders(mode), *SHAPES[shape][1:])
+            ours, theirs = rows[0], sorted(rows[1:], key=lambda row: -row.median)
+            yield ours
+            for row in theirs:  # of llama.cpp's two settings, only the better
+                if row is next(other for other in theirs if other.contender[:9] == row.contender[:9]):
+                    yield row
+
+    def sampling(self) -> Iterator[Row]:
+        for mode in MODES:
+            greedy = self.contenders(mode)["slm"]
+            both = {"greedy": greedy, "temperature, top-p and penalty": partial(greedy, **peers.SAMPLING)}
+            yield from self._race(f"{self.title}: sampling, {mode}", both, 1, 8, 48, rounds=2 * self.rounds)
+
+    def process(self) -> Iterator[Row]:
+        commands = {f"slm {mode}": self._command(quantize, 32) for mode, quantize in MODES.items()}
+        turns = dict(commands)
+        if "transformers" in self.peers:
+            script = sys.executable, "-c", peers.TRANSFORMERS_SCRIPT
+            turns = {
+                "transformers": (*script, self._converted("hf"), self._prompt(), 32, self.threads)
+            } | turns
+        turns = {name: partial(process_seconds, *command) for name, command in turns.items()}
+        yield from alternate(f"{self.title}: whole process, 32 tokens", "s", turns, min(3, self.rounds))
+        for (name, command), size in zip(commands.items(), (66 / 64, self.stored_bytes), strict=True):
+            title = f"{self.title}: peak memory, {name}"
+            yield Row(title, name, [_peak_megabytes(command)], "MB")
+            yield Row(title, "the weights", [count_parameters(self.checkpoint.config) * size / 1e6], "MB")
+
+    def shared(self) -> Iterator[Row]:
+        def slowest(processes: int) -> float:
+            with ThreadPoolExecutor(processes) as pool:
+                results = pool.map(_json_of, [self._command("int8", 300)] * processes)
+            return min(299 / result["decode_s"] for result in results)
+
+        turns = {"the slower of two": partial(slowest, 2), "one alone": partial(slowest, 1)}
+        yield from alternate(f"{self.title}: processes at once, int8", "tokens/s", turns, min(3, self.rounds))
+
+    def perplexity(self, text: Path) -> Iterator[Row]:
+        command = *SLM, "eval", "--ckpt", self.ckpt, "--data", text, "--context", 512, "--json"
+        quantized, exact = (
+            _json_of([*command, *more])["perplexity"] for more in (["--quantize", "int8"], [])
+        )
+        yield Row(f"{self.title}: perplexity {exact:.4f}", "int8, as a share", [100 * quantized / exact], "%")
+
+    def _race(
+        self, title: str, contenders: dict, count: int, length: int, new: int, rounds: int = 0
+    ) -> list[Row]:
+        vocab = self.checkpoint.tokenizer.size
+        prompts = np.random.default_rng(0).integers(vocab // 2, size=(count, length)).tolist()
+
+        def rate(generate: peers.Generator) -> float:
+            time.sleep(0.03)  # for the last contender's threads to stop spinning
+            timing = generate(prompts, new)
+            return count * (length / timing.prefill if new == 1 else (new - 1) / timing.decode)
+
+        for generate in contenders.values():
+            generate([ids[:8] for ids in prompts], 2)
+        turns = {name: partial(rate, generate) for name, generate in contenders.items()}
+        return alternate(title, "tokens/s", turns, rounds or self.rounds)
+
+    def _contenders(self, mode: str) -> dict[str, Callable[..., peers.Timing]]:
+        threads, int8 = self.threads, mode == "int8"
+        makers = {"slm": partial(peers.slm, self.ckpt, threads, MODES[mode])}
+        if "llama.cpp" in self.peers:
+            kind = "q8_0" if int8 else "fp32" if self.stored_bytes == 4 else "fp16"
+            for flash in (False, True):
+                name = f"llama.cpp {kind.upper().replace('FP', 'F')}, flash attention {'on' if flash else 'off'}"
+                makers[name] = partial(peers.llama_cpp, self._converted(kind), threads, flash)
+        if "ctranslate2" in self.peers and int8:
+            makers["CTranslate2 int8"] = partial(
+                peers.ctranslate2, self._converted("hf"), self.folder / "ct2", threads
+            )
+        if "transformers" in self.peers and not int8:
+            makers["transformers fp32"] = partial(peers.transformers, self._converted("hf"), threads)
+        made = {}
+        for name, make in makers.items():
+            try:
+                made[name] = make()
+            except NotImplementedError as reason:
+                print(f"Leaving out {name}: {reason}.", file=sys.stderr)
+        return made
+
+    def _converted(self, kind: str) -> Path:
+        path = self.folder / ("hf" if kind == "hf" else f"{kind}.gguf")
+        if not path.exists():
+            process_seconds(*SLM, "convert", self.ckpt, path, *([] if kind == "hf" else ["--dtype", kind]))
+        return path
+
+    def _prompt(self) -> str:
+        return self.checkpoint.tokenizer.decode(list(range(1000, 1008)))
+
+    def _command(self, quantize: str | None, new: int) -> list[object]:
+        options = ["--prompt", self._prompt(), "--max-new-tokens", new, "--threads", self.threads]
+        options += ["--quantize", quantize] if quantize else []
+        return [*SLM, "generate", "--ckpt", self.ckpt, "--backend", "cpu", "--ignore-eos", "--json", *options]
+
+
+def limits(threads: int, rounds: int) -> Iterator[Row]:
+    """A plain read of 512 MB by NumPy, and torch's fp32 matrix product."""
+    import torch
+
+    torch.set_num_threads(threads)
+    data, matrix = np.ones((threads, 2**27 // threads), np.float32), torch.rand(2048, 2048)
+    with ThreadPoolExecutor(threads) as pool:
+        read = {"memory read": lambda: data.nbytes / 1e9 / seconds(lambda: list(pool.map(np.max, data)))}
+        yield from alternate(f"Bandwidth, {threads} thread{'s' * (threads > 1)}", "GB/s", read, rounds)
+    multiply = {"fp32 matmul": lambda: 2 * 2048**3 / 1e9 / seconds(lambda: matrix @ matrix)}
+    yield from alternate(f"Arithmetic, {threads} thread{'s' * (threads > 1)}", "GFLOP/s", multiply, rounds)
+
+
+def _random_checkpoint(preset: str) -> str:
+    path, config = cache_dir() / "benchmarks" / f"{preset}.safetensors", PRESETS[preset]
+    if not path.exists():
+        rng = np.random.default_rng(0)
+        weights = {
+            name: (0.02 * rng.standard_normal(spec.shape, np.float32) + (spec.role == "gain")).astype(
+                ml_dtypes.bfloat16
+            )
+            for name, spec in tensor_table(config).items()
+        }
+        save_native(
+            path, config, weights, word_tokenizer([f"w{index}" for index in range(config.vocab_size)])
+        )
+    return str(path)
+
+
+def _json_of(command: list[object]) -> dict[str, float]:
+    return json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
+
+
+def _peak_megabytes(command: list[object]) -> float:
+    """A child starts with its parent's peak, so a small process stands in between."""
+    script = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    peak = subprocess.check_output([sys.executable, "-c", script, *map(str, command)])
+    return int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def measure(options: argparse.Namespace) -> Iterator[Row]:
+    for threads in options.threads:
+        if "limits" in options.tasks:
+            yield from limits(threads, options.rounds)
+        for model in options.models:
+            contest = Contest(model, threads, options.peers, options.rounds)
+            for task in options.tasks:
+                if task in SHAPES:
+                    yield from contest.speed(task)
+                elif task == "perplexity":
+                    yield from contest.perplexity(options.text)
+                elif task != "limits":
+                    yield from getattr(contest, task)()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--models", nargs="+", default=["smollm2"])
+    parser.add_argument("--threads", nargs="+", type=int, default=[usable_cpus()])
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS[:-1])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--text", type=Path, help="the text for the perplexity task")
+    arguments = parser.parse_args()
+    if "perplexity" in arguments.tasks and not arguments.text:
+        parser.error("the perplexity task needs --text")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    print_rows(measure(arguments))

@@ -1,0 +1,158 @@
+"""slm and its peers on a CPU, each behind one call: continue these prompts and say how long it took."""
+
+import json
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import slm_cli
+from slm_cli.decode.job import Prompt
+from slm_cli.decode.settings import Sampling
+
+CONTEXT = 1024
+SAMPLING = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}
+
+
+class Timing(NamedTuple):
+    prefill: float  # seconds to the first token
+    decode: float  # from the first to the last
+
+
+Prompts = list[list[int]]
+Generator = Callable[[Prompts, int], Timing]
+"""Called with prompts of one length and the number of new tokens. Greedy, unless said otherwise."""
+
+
+def _timing(start: float, stamps: list[float]) -> Timing:
+    return Timing(stamps[0] - start, stamps[-1] - stamps[0])
+
+
+def slm(ckpt: str, threads: int, quantize: str | None) -> Callable[..., Timing]:
+    """Through the engine of `slm generate`, which also turns the tokens into text."""
+    engine = slm_cli.load(ckpt, backend="cpu", quantize=quantize, threads=threads).engine
+
+    def generate(prompts: Prompts, new: int, **options: float) -> Timing:
+        sampling = Sampling(max_new_tokens=new, ignore_eos=True, **{"temperature": 0} | options)
+        start = time.perf_counter()
+        completions = engine.generate([Prompt("", ids) for ids in prompts], sampling)
+        whole, decode = time.perf_counter() - start, max(done.decode_s for done in completions)
+        return Timing(whole - decode, decode)
+
+    return generate
+
+
+def llama_cpp(gguf: Path, threads: int, flash_attention: bool) -> Generator:
+    """Through the C interface, since the `Llama` class copies logits and cannot batch."""
+    import llama_cpp as llama
+
+    llama.llama_log_set(_quiet_log(), None)
+    llama.llama_backend_init()
+    model = llama.llama_model_load_from_file(bytes(gguf), llama.llama_model_default_params())
+    if not model:
+        raise NotImplementedError(f"it cannot load {gguf}")
+    batch, sampler = llama.llama_batch_init(CONTEXT, 0, 1), llama.llama_sampler_init_greedy()
+
+    @cache
+    def context_for(sequences: int) -> object:
+        settings = llama.llama_context_default_params()
+        settings.n_seq_max, settings.n_ctx = sequences, max(CONTEXT, 256 * sequences)
+        settings.n_threads = settings.n_threads_batch = threads
+        settings.flash_attn_type = int(flash_attention)
+        return llama.llama_init_from_model(model, settings)
+
+    def generate(prompts: Prompts, new: int) -> Timing:
+        context = context_for(len(prompts))
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        position, stamps, start = 0, [], time.perf_counter()
+        for _ in range(new):
+            length = len(prompts[0])
+            batch.n_tokens = length * len(prompts)
+            for row in range(batch.n_tokens):
+                sequence, index = divmod(row, length)
+                batch.token[row], batch.pos[row] = prompts[sequence][index], position + index
+                batch.n_seq_id[row], batch.seq_id[row][0], batch.logits[row] = (
+                    1,
+                    sequence,
+                    index == length - 1,
+                )
+            if llama.llama_decode(context, batch):
+                raise RuntimeError("llama_decode failed")
+            last_rows = range(length - 1, batch.n_tokens, length)
+            prompts = [[llama.llama_sampler_sample(sampler, context, row)] for row in last_rows]
+            position += length
+            stamps.append(time.perf_counter())
+        return _timing(start, stamps)
+
+    return generate
+
+
+@cache
+def _quiet_log() -> object:
+    import llama_cpp as llama
+
+    return llama.llama_log_callback(lambda *message: None)
+
+
+def ctranslate2(folder: Path, converted: Path, threads: int) -> Generator:
+    import ctranslate2 as ct2
+
+    if not converted.exists():
+        try:
+            ct2.converters.TransformersConverter(str(folder)).convert(str(converted), quantization="int8")
+        except ValueError as error:
+            raise NotImplementedError("it has no converter for this architecture") from error
+    words, config = (json.loads((converted / name).read_bytes()) for name in ("vocabulary.json", "config.json"))
+    special = dict.fromkeys(("bos_token", "eos_token", "unk_token"), words[0])  # it insists on all three
+    (converted / "config.json").write_text(json.dumps(config | special))
+    generator = ct2.Generator(str(converted), compute_type="int8", intra_threads=threads)
+
+    def generate(prompts: Prompts, new: int) -> Timing:
+        texts, stamps = [[words[token] for token in ids] for ids in prompts], []
+        start = time.perf_counter()
+        generator.generate_batch(
+            texts,
+            max_length=new,
+            end_token=[],
+            include_prompt_in_result=False,
+            callback=lambda step: stamps.append(time.perf_counter()),
+        )
+        assert len(stamps) == new * len(prompts)
+        return _timing(start, stamps)
+
+    return generate
+
+
+def transformers(folder: Path, threads: int) -> Generator:
+    """In fp32, which is its fastest on most CPUs."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    def generate(prompts: Prompts, new: int) -> Timing:
+        def stamp(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            stamps.append(time.perf_counter())
+            return scores
+
+        torch.set_num_threads(threads)
+        ids, stamps, start = torch.tensor(prompts), [], time.perf_counter()
+        options = {"max_new_tokens": new, "min_new_tokens": new, "logits_processor": [stamp]}
+        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
+        return _timing(start, stamps)
+
+    return generate
+
+
+TRANSFORMERS_SCRIPT = """
+import sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+folder, prompt, new, threads = sys.argv[1:]
+torch.set_num_threads(int(threads))
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+inputs = tokenizer(prompt, return_tensors="pt")
+ids = model.generate(**inputs, max_new_tokens=int(new), min_new_tokens=int(new))
+print(tokenizer.decode(ids[0]))
+"""
