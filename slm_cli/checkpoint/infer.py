@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections import Counter
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,8 +19,8 @@ from slm_cli.settings import ConfigError
 log = logging.getLogger(__name__)
 
 Tensors = Mapping[str, np.ndarray]
-_BIASES = {"norm_bias": "attn_norm.bias", "qkv_bias": "attn.qkv.bias", "bias": "ffn.up.bias"}
-_MAX_INDEX_DIGITS = 6
+_BIASES = {"norm_bias": ("attn_norm", "ffn_norm"), "qkv_bias": ("attn.qkv",), "bias": ("attn.out", "ffn.up")}
+_SHOWN_BY = {"vocab_size": "embed.weight", "n_embd": "embed.weight", "block_size": "positions.weight"}
 
 
 def infer_config(
@@ -32,14 +32,13 @@ def infer_config(
     widths = known.pop("q_dim", None), known.pop("kv_dim", None)
     if "n_head" in given and not {"head_dim", "n_kv_head"} & {*given, *measured}:
         known = {name: value for name, value in known.items() if name not in ("head_dim", "n_kv_head")}
-    for name, tensor in (("vocab_size", "embed"), ("n_embd", "embed"), ("ffn_dim", "blocks.0.ffn.down")):
-        if name not in known and (tensors or name != "ffn_dim"):
-            lost = layout.theirs(f"{tensor}.weight")[0]
-            raise UnknownModel(f"{source}: {lost} is missing or is no matrix. Use a complete checkpoint.")
+    for name, tensor in _SHOWN_BY.items():
+        if name not in known and (lost := layout.theirs(tensor)):
+            raise UnknownModel(f"{source}: {lost[0]} is missing or is no matrix. Use a complete checkpoint.")
     q_dim = widths[0] or known["n_embd"]
     if "head_dim" in known:
         known.setdefault("n_head", max(1, q_dim // known["head_dim"]))
-    if missing := [name for name in dict.fromkeys((*layout.needs, "block_size")) if name not in known]:
+    if missing := [name for name in layout.needs if name not in known]:
         known |= _from_preset(source, layout, measured, missing)
     if "head_dim" not in known and q_dim % known["n_head"]:
         raise SlmError(
@@ -47,41 +46,41 @@ def infer_config(
         )
     known.setdefault("head_dim", q_dim // known["n_head"])
     known.setdefault("n_kv_head", max(1, (widths[1] or q_dim) // known["head_dim"]))
+    known.setdefault("n_layer", 1)
     known.setdefault("ffn_dim", 4 * known["n_embd"])
     try:
-        return ModelConfig(**{"n_layer": 1} | known)
+        return ModelConfig(**known)
     except ConfigError as error:
         raise SlmError(f"{source} does not describe a model: {error}") from None
 
 
 def _measure(layout: Layout, tensors: Tensors) -> dict[str, Any]:
-    """What the shapes tell. Layers vote, so that one odd tensor is reported and not believed."""
-    pattern = re.compile(rf"{re.escape(layout.body + layout.block)}(\d{{1,{_MAX_INDEX_DIGITS}}})\.")
+    """What the shapes tell. Tensors vote, so that one odd tensor is reported and not believed."""
+    pattern = re.compile(rf"{re.escape(layout.body + layout.block)}(\d{{1,6}})\.")
     layers = sorted({int(match[1]) for name in tensors if (match := pattern.match(name))})
 
-    def size(ours: str, axis: int, piece: int = 0) -> int | None:
+    def sizes(ours: str, axis: int, pieces: slice = slice(None)) -> list[int]:
         in_block = ours.rpartition(".")[0] in layout.modules
         wanted = [f"blocks.{layer}.{ours}" for layer in layers] if in_block else [ours]
-        arrays = [
-            tensors[name] for each in wanted for name in layout.theirs(each)[piece:][:1] if name in tensors
-        ]
+        arrays = [tensors[name] for each in wanted for name in layout.theirs(each)[pieces] if name in tensors]
         step = -1 if layout.transposed and in_block else 1
-        sizes = Counter(array.shape[::step][axis] for array in arrays if array.ndim > axis and array.size)
-        return sizes.most_common(1)[0][0] if sizes else None
+        return [array.shape[::step][axis] for array in arrays if array.ndim > axis and array.size]
 
-    fused = " " not in layout.modules["attn.qkv"]
-    found = {
-        "n_layer": layers[-1] + 1 if layers else None,
-        "vocab_size": size("embed.weight", 0) or size("head.weight", 0),
-        "n_embd": size("attn_norm.weight", 0) or size("embed.weight", 1),
-        "block_size": size("positions.weight", 0),
-        "ffn_dim": size("ffn.down.weight", 1) or size("ffn.up.weight", 0),
-        "head_dim": size("attn.q_norm.weight", 0),
-        "q_dim": None if fused else size("attn.out.weight", 1),
-        "kv_dim": None if fused else size("attn.qkv.weight", 0, 1) or size("attn.qkv.weight", 0, 2),
+    votes = {
+        "n_layer": [layer + 1 for layer in layers[-1:]],
+        "vocab_size": sizes("embed.weight", 0) + sizes("head.weight", 0),
+        "n_embd": sizes("attn_norm.weight", 0) + sizes("ffn_norm.weight", 0) + sizes("embed.weight", 1),
+        "block_size": sizes("positions.weight", 0),
+        "ffn_dim": sizes("ffn.up.weight", 0) + sizes("ffn.down.weight", 1),
+        "head_dim": sizes("attn.q_norm.weight", 0) + sizes("attn.k_norm.weight", 0),
+        "kv_dim": sizes("attn.qkv.weight", 0, slice(1, 3)),
     }
-    measured: dict[str, Any] = {name: value for name, value in found.items() if value}
-    measured |= {name: size(tensor, 0) is not None for name, tensor in _BIASES.items()}
+    if layout.any_head_dim:
+        votes["q_dim"] = sizes("attn.qkv.weight", 0, slice(1)) + sizes("attn.out.weight", 1)
+    measured: dict[str, Any] = {name: statistics.mode(found) for name, found in votes.items() if found}
+    measured |= {
+        name: any(sizes(f"{module}.bias", 0) for module in modules) for name, modules in _BIASES.items()
+    }
     embed, head = (tensors.get(layout.theirs(name)[0]) for name in ("embed.weight", "head.weight"))
     if embed is not None and head is not None:
         measured["tied"] = same_values(embed, head)

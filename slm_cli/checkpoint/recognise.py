@@ -99,10 +99,8 @@ def _best_prefix(layout: Layout, names: Iterable[str]) -> tuple[str, int]:
 
 
 def _stores_inputs_first(tensors: Mapping[str, np.ndarray]) -> bool:
-    """GPT-2 and nanoGPT share their names; only the matrices that are not square tell them apart."""
-    shapes = [
-        array.shape for name, array in tensors.items() if name.endswith(("c_attn.weight", "c_fc.weight"))
-    ]
+    """GPT-2 and nanoGPT share their names; the QKV matrix, which is never square, tells them apart."""
+    shapes = [array.shape for name, array in tensors.items() if name.endswith("c_attn.weight")]
     return sum(shape < shape[::-1] for shape in shapes) > len(shapes) / 2
 
 

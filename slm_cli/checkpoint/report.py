@@ -25,7 +25,7 @@ from slm_cli.checkpoint.open import Checkpoint, identify, verify
 from slm_cli.checkpoint.problems import listed
 from slm_cli.checkpoint.recognise import is_buffer, recognise, unwrapped, wrappers
 from slm_cli.checkpoint.stated import hf_settings
-from slm_cli.checkpoint.values import identity, is_finite
+from slm_cli.checkpoint.values import identity, peak
 from slm_cli.errors import SlmError
 from slm_cli.numbers import short_bytes
 from slm_cli.settings import ConfigError
@@ -33,6 +33,8 @@ from slm_cli.settings import ConfigError
 log = logging.getLogger(__name__)
 
 Settings = Mapping[str, object] | None
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # stored, but not parameters
+_FP16_OVERFLOW = 65520
 
 
 @dataclass
@@ -71,15 +73,7 @@ def inspect_checkpoint(
     contents = read_place(place)
     report = _container_facts(place, contents)
     if check:
-        with _noting(report.problems):
-            verify(contents)
-        if poisoned := [
-            name
-            for name, array in contents.tensors.items()
-            if not _released(is_finite, array) and not is_buffer(name)
-        ]:
-            report.problems.append(f"NaN or Inf in {listed(poisoned, 100)}. Use an earlier checkpoint.")
-        report.damaged = bool(report.problems)
+        _read_everything(report, contents)
     with _noting(report.problems):
         if not is_native(contents):
             with _noting([]):  # identify says the same, or better
@@ -140,6 +134,19 @@ def _released(measure: Callable[[np.ndarray], Any], array: np.ndarray) -> Any:
     return result
 
 
+def _read_everything(report: Report, contents: Contents) -> None:
+    with _noting(report.problems):
+        verify(contents)
+    peaks = {name: _released(peak, array) for name, array in contents.tensors.items() if not is_buffer(name)}
+    if poisoned := [name for name, value in peaks.items() if not math.isfinite(value)]:
+        report.problems.append(f"NaN or Inf in {listed(poisoned, 100)}. Use an earlier checkpoint.")
+    if large := [name for name in _weights(contents) if _FP16_OVERFLOW <= peaks[name] < math.inf]:
+        report.notes.append(
+            f"Values in {listed(large, 100)} overflow fp16. Convert with --dtype bf16 or fp32."
+        )
+    report.damaged = bool(report.problems)
+
+
 def _container_facts(place: Place, contents: Contents) -> Report:
     report = Report(str(contents.path), contents.format, prefixes=wrappers(contents.tensors))
     report.components = _stored_components(contents)
@@ -179,7 +186,9 @@ def _weights(contents: Contents) -> dict[str, np.ndarray]:
 def _stored_components(contents: Contents) -> dict[str, int]:
     """For any state dict: by the first part of each name that tells them apart, tied tensors once."""
     once = {
-        identity(array): (unwrapped(name), array.size) for name, array in reversed(_weights(contents).items())
+        identity(array): (unwrapped(name), array.size)
+        for name, array in reversed(_weights(contents).items())
+        if not name.endswith(_STATISTICS)
     }
     paths = [(name.split("."), size) for name, size in reversed(once.values())]
     depth = 1 + (len({path[0] for path, _ in paths}) == 1)

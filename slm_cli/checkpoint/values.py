@@ -36,16 +36,21 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16
 
 
+def peak(array: np.ndarray) -> float:
+    """The largest magnitude, NaN if there is one; 0 for other types than floats.
+
+    Floats of one sign are ordered as their bits are, so two integer maxima find it, with no copy
+    and at full speed on 16-bit types.
+    """
+    if not is_float(array.dtype) or array.itemsize == 1 or not array.size:
+        return 0.0
+    signed, unsigned, sign = f"i{array.itemsize}", f"u{array.itemsize}", 1 << 8 * array.itemsize - 1
+    bits = max(int(array.view(signed).max()), int(array.view(unsigned).max()) - sign)
+    return float(np.array(bits, unsigned).view(array.dtype))
+
+
 def is_finite(array: np.ndarray) -> bool:
-    """Two integer maxima over the bits: many times faster than `isfinite` on 16-bit types, and no copy."""
-    if not is_float(array.dtype) or array.dtype.itemsize == 1 or not array.size:
-        return True
-    signed, unsigned = f"i{array.itemsize}", f"u{array.itemsize}"
-    infinities = np.array([np.inf, -np.inf], array.dtype)
-    return bool(
-        array.view(signed).max() < infinities.view(signed)[0]
-        and array.view(unsigned).max() < infinities.view(unsigned)[1]
-    )
+    return math.isfinite(peak(array))
 
 
 def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -160,7 +160,7 @@ def exported(
             weights.release(ours)
         return result
 
-    plans = {}
+    plans: dict[str, Planned] = {}
     for name, pieces in pieces_by_tensor(layout, config).items():
         ours = "embed.weight" if name == "head.weight" and name not in weights else name
         target = dtype if dtype is not None else weights.dtype(ours if ours in weights else "embed.weight")

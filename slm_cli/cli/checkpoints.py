@@ -133,7 +133,7 @@ def _facts(report: "Report", verified: bool) -> Iterator[tuple[str, str]]:
 def _print_tensors(tensors: list[dict[str, Any]]) -> None:
     """Plain lines: a table would fold long names, which are there to be searched for."""
     statistics = ("mean", "std", "min", "max")
-    rows = [("tensor", "shape", "dtype", *statistics)]
+    rows: list[tuple[str, ...]] = [("tensor", "shape", "dtype", *statistics)]
     for tensor in tensors:
         numbers = ("-" if tensor[name] is None else f"{tensor[name]:.3g}" for name in statistics)
         rows.append((printable(tensor["name"]), str(tensor["shape"]), tensor["dtype"], *numbers))

@@ -33,6 +33,7 @@ def original_entries(
     theirs = {names.split()[0]: getattr(config, ours) for ours, names in layout.keys.items()}
     step = checkpoint.step or 0
     if layout is MINIGPT:
+        state["lm_head.weight"] = state["lm_head.weight"].copy()  # never one storage with the embedding
         mask = np.tril(np.ones((1, 1, config.block_size, config.block_size), np.float32))
         state |= {f"blocks.{layer}.attention.causal_mask": mask for layer in range(config.n_layer)}
         return {

@@ -75,12 +75,13 @@ def _listed(tokenizer: Words | Chars) -> tokenizers.Tokenizer:
 
 
 def sentencepiece_model(tokenizer: SentencePiece) -> Any:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+    from sentencepiece import sentencepiece_model_pb2
 
-    model = ModelProto.FromString(tokenizer.data)
-    if (kind := model.trainer_spec.model_type) != TrainerSpec.BPE:
+    model = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.data)  # type: ignore[attr-defined]
+    spec = model.trainer_spec
+    if spec.model_type != spec.BPE:
         raise SlmError(
-            f"The tokenizer {tokenizer} is a {TrainerSpec.ModelType.Name(kind).lower()} model, and only "
+            f"The tokenizer {tokenizer} is a {spec.ModelType.Name(spec.model_type).lower()} model, and only "
             "SentencePiece BPE exports with the same ids. Write a .safetensors or .pt file."
         )
     return model
@@ -121,7 +122,7 @@ def scored_bpe(
         if piece[:cut] in pieces and piece[cut:] in pieces
     ]
     options = {"unk_token": unknown, "fuse_unk": True} if unknown else {}
-    library = tokenizers.Tokenizer(models.BPE(_ids(tokens), pairs, byte_fallback=True, **options))  # type: ignore[arg-type]
+    library = tokenizers.Tokenizer(models.BPE(_ids(tokens), pairs, byte_fallback=True, **options))
     prefix = [normalizers.Prepend(SPACE)] * adds_space
     library.normalizer = normalizers.Sequence([*first_steps, *prefix, normalizers.Replace(" ", SPACE)])
     undo = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
