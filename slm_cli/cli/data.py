@@ -28,7 +28,7 @@ def prepare(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to write. [default: the cache]")
     ] = None,
-    tokenizer: TokenizerName = "gpt2",
+    tokenizer: TokenizerName = None,
     max_tokens: Annotated[
         str | None, typer.Option(metavar="N", help="Stop after this many tokens, such as 2B.")
     ] = None,
@@ -36,13 +36,16 @@ def prepare(
     encoding: Encoding = "utf-8",
     as_json: Json = False,
 ) -> None:
-    """Tokenise data ahead of training. slm train otherwise does this by itself."""
-    from slm_cli.data.prepare import prepare
+    """Tokenise data ahead of training, with GPT-2's vocabulary unless told otherwise."""
+    from slm_cli.data.prepare import prepare, prepared_tokenizer
     from slm_cli.data.sources import Source
     from slm_cli.text.vocabularies import load_tokenizer
 
     limit = None if max_tokens is None else _count("--max-tokens", max_tokens)
-    source, vocabulary = Source(src, text_field, encoding), load_tokenizer(tokenizer or "gpt2")
+    source = Source(src, text_field, encoding)
+    vocabulary = (
+        load_tokenizer(tokenizer) if tokenizer else prepared_tokenizer(source) or load_tokenizer("gpt2")
+    )
     with progress_bar() as progress:
         corpus = prepare(source, vocabulary, out=out, max_tokens=limit, progress=progress)
     folder = str(out or corpus.folder or source)
@@ -55,7 +58,6 @@ def prepare(
             "out": folder,
             "tokens": len(corpus),
             "documents": corpus.counts.get("documents"),
-            "bytes": corpus.text_bytes,
             **counts,
             "chat": corpus.is_chat,
             "complete": corpus.is_complete,

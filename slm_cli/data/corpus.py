@@ -43,7 +43,7 @@ class Corpus:
     tokenizer: Tokenizer
     digest: str
     counts: Mapping[str, int] = field(default_factory=dict)
-    """What preparing found: documents, bytes and the keys of _REMARKS."""
+    """What preparing found: documents, and the keys of _REMARKS."""
     is_complete: bool = True
     """False if reading stopped at `max_tokens`."""
     is_chat: bool = False
@@ -76,15 +76,6 @@ class Corpus:
 
     def sequences(self) -> Iterator[tuple[Ids, NDArray[np.bool_]]]:
         return map(self.sequence, range(0 if self.ends is None else len(self.ends)))
-
-    @cached_property
-    def text_bytes(self) -> int:
-        """The size of the text in UTF-8. Of conversations, only the replies count."""
-        if "bytes" in self.counts:
-            return self.counts["bytes"]
-        sizes = np.array([len(self.tokenizer.token_bytes(token)) for token in range(self.tokenizer.size)])
-        step = 1 << 22
-        return sum(int(sizes[self.read(start, start + step)].sum()) for start in range(0, len(self), step))
 
     @property
     def summary(self) -> str:
@@ -153,7 +144,7 @@ def open_folder(folder: Path, *, verify: bool = False) -> tuple[Corpus, str]:
             folder=folder,
         )
         return corpus, manifest["key"]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise SlmError(
             f"The prepared data in {folder} is damaged ({error}). Run slm prepare again."
         ) from error

@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -32,23 +32,16 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class _Encoded(NamedTuple):
-    ids: Ids
-    documents: int
-    text_bytes: int
-
-
 def write_arrays(
     folder: Path, reader: Reader, tokenizer: Tokenizer, max_tokens: int | None, progress: Progress
 ) -> bool:
     """Fill `folder` and `reader.counts`. Returns whether the source was read to its end."""
 
-    def wants_more(written: int) -> bool:
+    def report(written: int) -> None:
         if max_tokens or reader.source.is_stream:
             progress("Tokenising", written, max_tokens)
         else:
             progress("Tokenising", reader.position, reader.source.size)
-        return max_tokens is None or written < max_tokens
 
     with closing(reader.read()) as rest:
         first = next(rest, None)
@@ -61,8 +54,8 @@ def write_arrays(
             sequences = _lines(cast(Iterable[Document], records), reader, tokenizer)
         else:
             documents = cast(Iterable[Document], records)
-            return _write_text(folder, documents, reader, tokenizer, max_tokens, wants_more)
-        return _write_sequences(folder, sequences, reader, tokenizer, wants_more)
+            return _write_text(folder, documents, reader, tokenizer, max_tokens, report)
+        return _write_sequences(folder, sequences, reader, tokenizer, max_tokens, report)
 
 
 def _write_text(
@@ -71,42 +64,37 @@ def _write_text(
     reader: Reader,
     tokenizer: Tokenizer,
     max_tokens: int | None,
-    wants_more: Callable[[int], bool],
+    report: Callable[[int], None],
 ) -> bool:
     dtype = id_type(tokenizer)
     separator = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], dtype)
 
-    def encode(job: Job) -> _Encoded:
-        parts, count, size = [], 0, 0
+    def encode(job: Job) -> tuple[Ids, int]:
+        """The job's ids, and how many documents start in it."""
+        parts, count = [], 0
         for item in job:
-            try:
+            with _blaming(reader.source):
                 if isinstance(item, str):
                     parts.append(tokenizer.encode_piece(item, continued=True))
                 else:
                     parts += [separator, tokenizer.encode_joined(item)]
                     count += len(item)
-            except SlmError as error:
-                raise SlmError(f"{reader.source}: {error}") from error
-            size += _utf8_size(item if isinstance(item, str) else "".join(item))
-        return _Encoded(np.concatenate(parts, dtype=dtype, casting="unsafe"), count, size)
+        return np.concatenate(parts, dtype=dtype, casting="unsafe"), count
 
-    tokenizer.encode("")  # load the library once, not in each thread
-    written, skip = 0, len(separator)  # each document comes after a separator, which the first does not need
-    with (
-        (folder / TOKENS).open("wb") as file,
-        closing(_in_parallel(encode, _jobs(documents, tokenizer))) as results,
-    ):
-        for result in results:
-            ids, skip = result.ids[skip:], 0
-            reader.counts.update(documents=result.documents, bytes=result.text_bytes)
+    tokenizer.encode_joined([""])  # loads the library once, not in each thread
+    written, skip = 0, len(separator)  # the first document needs no separator before it
+    results = _in_parallel(encode, _jobs(documents, tokenizer))
+    with (folder / TOKENS).open("wb") as file, closing(results):
+        for ids, count in results:
+            ids, skip = ids[skip:], 0
+            reader.counts["documents"] += count
             if max_tokens is not None and written + len(ids) > max_tokens:
                 file.write(ids[: max_tokens - written].data)
                 reader.counts["documents"] -= int(np.isin(ids[max_tokens - written :], separator).sum())
-                del reader.counts["bytes"]
                 return False
             file.write(ids.data)
             written += len(ids)
-            wants_more(written)
+            report(written)
     return True
 
 
@@ -148,7 +136,8 @@ def _write_sequences(
     sequences: Iterable[tuple[list[int], list[bool]]],
     reader: Reader,
     tokenizer: Tokenizer,
-    wants_more: Callable[[int], bool],
+    max_tokens: int | None,
+    report: Callable[[int], None],
 ) -> bool:
     written, dtype = 0, id_type(tokenizer)
     group = SEQUENCE_GROUP if reader.source.is_stream else 1
@@ -157,13 +146,14 @@ def _write_sequences(
             stack.enter_context((folder / name).open("wb")) for name in (TOKENS, ENDS, TARGETS)
         )
         for ids, is_target in sequences:
-            if not wants_more(written) and reader.counts["documents"] % group == 0:
+            if max_tokens is not None and written >= max_tokens and reader.counts["documents"] % group == 0:
                 return False
             written += len(ids)
             tokens.write(np.array(ids, dtype).data)
             ends.write(written.to_bytes(8, "little"))
             targets.write(bytes(is_target))
             reader.counts["documents"] += 1
+            report(written)
     return True
 
 
@@ -171,15 +161,11 @@ def _conversations(
     conversations: Iterable[Conversation], reader: Reader, tokenizer: Tokenizer
 ) -> Iterator[tuple[list[int], list[bool]]]:
     for messages in conversations:
-        try:
+        with _blaming(reader.where):
             ids, is_reply = encode_chat(tokenizer, messages, add_generation_prompt=False)
-        except SlmError as error:
-            raise SlmError(f"{reader.where}: {error}") from error
         if not any(is_reply[1:]):
             reader.counts["no_reply"] += 1
             continue
-        replies = (message["content"].strip() for message in messages if message["role"] == "assistant")
-        reader.counts["bytes"] += sum(map(_utf8_size, replies))
         end = len(ids) - is_reply[::-1].index(True)  # nothing is learnt from what follows the last reply
         yield ids[:end], is_reply[:end]
 
@@ -195,13 +181,15 @@ def _lines(
             if len(held) > MAX_ROW_CHARS:
                 raise SlmError(f"{reader.where} has a line over {MAX_ROW_CHARS:,} characters. Split it.")
             for line in filter(None, map(str.strip, lines)):
-                try:
+                with _blaming(reader.where):
                     ids = tokenizer.encode(line)
-                except SlmError as error:
-                    raise SlmError(f"{reader.where}: {error}") from error
-                reader.counts["bytes"] += _utf8_size(line)
                 yield ids, [True] * len(ids)
 
 
-def _utf8_size(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode())
+@contextmanager
+def _blaming(where: object) -> Iterator[None]:
+    """A tokenizer does not know which file its text came from."""
+    try:
+        yield
+    except SlmError as error:
+        raise SlmError(f"{where}: {error}") from error

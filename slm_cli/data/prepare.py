@@ -10,7 +10,7 @@ from slm_cli.data.corpus import ARRAYS, FORMAT_VERSION, VOCABULARY, Corpus, open
 from slm_cli.data.documents import Reader
 from slm_cli.data.encoding import write_arrays
 from slm_cli.data.sources import MANIFEST, Source, hash_values
-from slm_cli.data.token_files import open_token_files, token_files_tokenizer
+from slm_cli.data.token_files import copy_token_files, open_token_files, token_files_tokenizer
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import atomic, cache_dir, clear_partials
 from slm_cli.progress import Progress, silent
@@ -34,11 +34,11 @@ def prepare(
 
     The corpus of conversations has the tokenizer with the chat template that was used.
     """
-    if source.is_prepared or source.is_token_files:
+    if source.is_prepared:
         if out:
-            raise UsageError(f"{source} is already tokenised. Train on it as it is, with --data {source}.")
-        if source.is_prepared:
-            return _bind(open_folder(source.path, verify=True)[0], tokenizer)
+            raise UsageError(f"{source} is already prepared. Train on it as it is, with --data {source}.")
+        return _bind(open_folder(source.path, verify=True)[0], tokenizer)
+    if source.is_token_files and not out:
         return open_token_files(source, tokenizer, progress)
 
     settings = (tokenizer.digest, tokenizer.bos_id, tokenizer.eos_id, _template(tokenizer))
@@ -99,7 +99,10 @@ def _write(
     reader = Reader(source)
     with atomic(folder) as draft:
         draft.mkdir()
-        is_complete = write_arrays(draft, reader, tokenizer, max_tokens, progress)
+        if source.is_token_files:
+            is_complete = copy_token_files(draft, source, tokenizer, max_tokens, progress)
+        else:
+            is_complete = write_arrays(draft, reader, tokenizer, max_tokens, progress)
         if not any(path.stat().st_size for path in draft.iterdir()):
             found = (
                 f"{reader.counts['no_reply']:,} conversations without a reply"

@@ -34,11 +34,6 @@ def json_rows(path: Path, encoding: str = "utf-8") -> Iterator[tuple[int, Row]]:
     return InputFile(path, encoding).json_rows()
 
 
-def text_lines(path: Path, encoding: str = "utf-8") -> Iterator[tuple[int, str]]:
-    """Each line, without its newline, with its number."""
-    return ((number, line.removesuffix("\n")) for number, line in InputFile(path, encoding).lines())
-
-
 def ending(path: Path) -> str:
     """`.jsonl` for DATA.JSONL.GZ."""
     suffix = path.suffix.lower()

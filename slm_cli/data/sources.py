@@ -99,7 +99,7 @@ class Source:
 
     def fingerprint(self, progress: Progress = silent) -> str:
         """Changes whenever reading could give other documents. A stream is known only by its name."""
-        content = str(self) if self.is_stream else hash_files(self.files, progress)
+        content = str(self) if self.is_stream else hash_files(self.files, progress, self.size)
         return hash_values(content, self.text_field, self.encoding, [ending(path) for path in self.files])
 
     def _readable(self, found: Iterable[Path]) -> list[Path]:
@@ -129,14 +129,14 @@ def hash_values(*values: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(values).encode())
 
 
-def hash_files(paths: list[Path], progress: Progress = silent) -> str:
-    digest = xxhash.xxh3_128()
-    for done, path in enumerate(paths):
+def hash_files(paths: list[Path], progress: Progress = silent, total: int | None = None) -> str:
+    digest, done = xxhash.xxh3_128(), 0
+    for path in paths:
         try:
             with path.open("rb", buffering=0) as file:
                 while block := file.read(1 << 18):
                     digest.update(block)
-                    progress("Checking the data", done, len(paths))
+                    progress("Checking the data", done := done + len(block), total)
                 digest.update(file.tell().to_bytes(8, "little"))
         except OSError as error:
             raise SlmError(f"Cannot read {path} ({error.strerror}). Check its permissions.") from error

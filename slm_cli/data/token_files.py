@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from slm_cli.data.corpus import Corpus, id_type, map_array
+from slm_cli.data.corpus import TOKENS, Corpus, id_type, map_array
 from slm_cli.data.sources import Source, hash_files
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, UsageError
 from slm_cli.progress import Progress
 from slm_cli.text.tokenizer import Ids, Tokenizer
 from slm_cli.text.vocabularies import load_tokenizer
@@ -17,6 +17,7 @@ from slm_cli.text.vocabularies import load_tokenizer
 log = logging.getLogger(__name__)
 
 _HEADER_BYTES = 1024
+_STEP = 1 << 24
 _VERSION_BY_MAGIC = {20240520: 1, 20240801: 7}
 _VALIDATION_NAME = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])", re.IGNORECASE)
 
@@ -41,6 +42,22 @@ def open_token_files(source: Source, tokenizer: Tokenizer, progress: Progress) -
     return replace(_corpus(train, tokenizer, progress), held_out=held_out)
 
 
+def copy_token_files(
+    folder: Path, source: Source, tokenizer: Tokenizer, max_tokens: int | None, progress: Progress
+) -> bool:
+    """Join the files in a prepared folder, which binds them to their tokenizer. True if all was copied."""
+    corpus = open_token_files(source, tokenizer, progress)
+    if corpus.held_out:
+        raise UsageError(
+            f"{source} is already tokenised and split. Train on it as it is, with --data {source}."
+        )
+    total = min(len(corpus), max_tokens or len(corpus))
+    with (folder / TOKENS).open("wb") as file:
+        for start in range(0, total, _STEP):
+            file.write(corpus.read(start, min(start + _STEP, total)).astype(id_type(tokenizer)).data)
+    return total == len(corpus)
+
+
 def token_files_tokenizer(source: Source) -> Tokenizer | None:
     """The characters that nanoGPT lists beside its token files."""
     meta = source.files[0].with_name("meta.pkl")
@@ -48,7 +65,8 @@ def token_files_tokenizer(source: Source) -> Tokenizer | None:
 
 
 def _corpus(paths: list[Path], tokenizer: Tokenizer, progress: Progress) -> Corpus:
-    return Corpus([_open(path, tokenizer) for path in paths], tokenizer, hash_files(paths, progress))
+    size = sum(path.stat().st_size for path in paths)
+    return Corpus([_open(path, tokenizer) for path in paths], tokenizer, hash_files(paths, progress, size))
 
 
 def _open(path: Path, tokenizer: Tokenizer) -> Ids:
@@ -67,9 +85,8 @@ def _open(path: Path, tokenizer: Tokenizer) -> Ids:
             f"{path} has {size:,} bytes, which is not a run of {8 * dtype.itemsize}-bit ids. "
             "It is cut short or is no token file: make it again."
         )
-    step = 1 << 24  # read, not mapped, so that the check leaves nothing in memory
-    for start in range(offset, size, step):
-        ids = np.fromfile(path, dtype, step // dtype.itemsize, offset=start)
+    for start in range(offset, size, _STEP):  # read, not mapped, so that the check leaves nothing in memory
+        ids = np.fromfile(path, dtype, _STEP // dtype.itemsize, offset=start)
         if (largest := int(ids.max())) >= tokenizer.size:
             raise SlmError(
                 f"{path} holds the id {largest:,}, past the vocabulary {tokenizer}. "

@@ -16,7 +16,7 @@ from slm_cli.progress import Progress, silent
 from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.text.vocabularies import load_tokenizer
 
-MIN_SIZE, MAX_SIZE = 300, 1_000_000
+MIN_SIZE, MAX_SIZE = 261, 1_000_000
 _SAMPLE_CHARS_PER_PIECE = 1000
 _MAX_SAMPLE_CHARS = 100 * 10**6
 _MAX_READ_CHARS = 2 * 10**9
@@ -43,7 +43,7 @@ def train_tokenizer(source: Source, vocab_size: int, progress: Progress = silent
     """The same text and size always give the same vocabulary, which is cached."""
     if not MIN_SIZE <= vocab_size <= MAX_SIZE:
         raise UsageError(
-            f"The vocabulary size must be from {MIN_SIZE} (256 bytes, control tokens and some pieces) "
+            f"The vocabulary size must be from {MIN_SIZE} (256 bytes, four control tokens and a piece) "
             f"to {MAX_SIZE:,}, not {vocab_size:,}."
         )
     if source.is_prepared or source.is_token_files:

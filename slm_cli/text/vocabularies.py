@@ -56,7 +56,7 @@ def restore_tokenizer(description: Mapping[str, Any], data: bytes) -> Tokenizer:
         if tokenizer.digest != description["digest"]:
             raise ValueError("it does not match its digest")
         return tokenizer.with_settings(**{name: description[name] for name in SETTINGS})
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise SlmError(f"The stored tokenizer is damaged ({error}). Use another copy of the file.") from error
 
 

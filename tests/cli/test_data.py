@@ -22,8 +22,8 @@ def test_prepare_reports_what_it_found(slm, one_line):
         slm("prepare", "line.txt", "--tokenizer", "bytes", "--out", "out").out
         == "out: 10k tokens in 1 document\n"
     )
-    report = json.loads(slm("prepare", "out", "--tokenizer", "bytes", "--json").out)
-    assert (report["tokens"], report["documents"], report["bytes"]) == (len(one_line), 1, len(one_line))
+    report = json.loads(slm("prepare", "out", "--json").out)
+    assert (report["tokens"], report["documents"], report["tokenizer"]["kind"]) == (len(one_line), 1, "bytes")
 
 
 def test_a_long_line_is_split_not_dropped(slm, one_line):
@@ -51,7 +51,7 @@ def test_training_is_deterministic_and_never_replaces_another_vocabulary(slm, on
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ("train-tokenizer line.txt --vocab-size 10", "must be from 300"),
+        ("train-tokenizer line.txt --vocab-size 10", "must be from 261"),
         ("train-tokenizer line.txt --vocab-size many", "--vocab-size"),
         ("train-tokenizer line.txt --out .", "is a folder"),
         ("prepare line.txt --tokenizer bytes --encoding klingon", "Unknown encoding"),

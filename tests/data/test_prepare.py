@@ -79,7 +79,7 @@ FORMS = {
 def test_every_form_gives_the_clean_tokens(save, name):
     corpus = prepare(save(name, FORMS[name]), BYTES)
     assert ids_of(corpus) == joined(TEXTS)
-    assert (corpus.counts["documents"], corpus.text_bytes) == (3, len("".join(TEXTS).encode()))
+    assert corpus.counts["documents"] == 3
 
 
 def test_a_stray_zero_byte_is_text(save):
@@ -216,7 +216,7 @@ def test_out_replaces_only_what_prepare_wrote(save, tmp_path):
 def test_max_tokens(save):
     source = save("a.jsonl", JSONL + "\n")  # not yet in the cache, whose whole copy would do
     short = prepare(source, BYTES, max_tokens=30)
-    assert (ids_of(short), short.counts["documents"], short.text_bytes) == (joined(TEXTS)[:30], 2, 29)
+    assert (ids_of(short), short.counts["documents"]) == (joined(TEXTS)[:30], 2)
     assert ids_of(prepare(source, BYTES)) == joined(TEXTS)
 
 
@@ -238,9 +238,11 @@ def token_file(ids, dtype="<u2", header=()):
 @pytest.mark.parametrize(
     ("dtype", "header"), [("<u2", ()), ("<u2", (20240520, 1, 3)), ("<u4", (20240801, 7, 3))]
 )
-def test_token_files(save, dtype, header):
-    corpus = prepare(save("a.BIN", token_file([1, 256, 3], dtype, header)), BYTES)
-    assert (ids_of(corpus), corpus.text_bytes) == ([1, 256, 3], 2)
+def test_token_files(save, tmp_path, dtype, header):
+    source = save("a.BIN", token_file([1, 256, 3], dtype, header))
+    assert (
+        ids_of(prepare(source, BYTES)) == ids_of(prepare(source, BYTES, out=tmp_path / "out")) == [1, 256, 3]
+    )
 
 
 @pytest.mark.parametrize(
