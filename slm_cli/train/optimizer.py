@@ -28,6 +28,7 @@ class Optimizer:
     def __init__(self, model: Transformer, tuning: Tuning, dtype: torch.dtype, world: World) -> None:
         self.tuning, self.scaled = tuning, dtype == torch.float16
         self.parameters = dict(model.named_parameters())
+        self.betas = _BETAS
         table = tensor_table(model.config)
         matrices = {}
         self.groups: dict[tuple[float, float], list[str]] = defaultdict(list)  # by rate factor and decay
