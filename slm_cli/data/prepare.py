@@ -124,7 +124,7 @@ def _bind(corpus: Corpus, tokenizer: Tokenizer) -> Corpus:
     if theirs.digest != tokenizer.digest:
         raise SlmError(
             f"{corpus.folder} was prepared with the vocabulary {theirs}, not with {tokenizer}. "
-            "Prepare the text again with this tokenizer, or give the text itself."
+            "Choose that one (--tokenizer, or tokenizer.kind in a recipe), or give the text itself."
         )
     if corpus.is_chat:
         if (theirs.chat_template, theirs.eos_id) != (_template(tokenizer), tokenizer.eos_id):
