@@ -20,7 +20,7 @@ _RESERVED_OUTPUT = 1024  # the cache starts with room for this many new tokens a
 
 
 class Engine:
-    """Turns prompts into completions. A completion never depends on the others in its batch."""
+    """Turns prompts into completions. Each has its own random stream, whatever its batch."""
 
     def __init__(self, backend: Backend, tokenizer: Tokenizer) -> None:
         self.backend, self.tokenizer = backend, tokenizer
