@@ -127,7 +127,9 @@ class Contest:
         if "llama.cpp" in self.peers:
             kind = "q8_0" if int8 else "fp32" if self.stored_bytes == 4 else "fp16"
             for flash in (False, True):
-                name = f"llama.cpp {kind.upper().replace('FP', 'F')}, flash attention {'on' if flash else 'off'}"
+                name = (
+                    f"llama.cpp {kind.upper().replace('FP', 'F')}, flash attention {'on' if flash else 'off'}"
+                )
                 makers[name] = partial(peers.llama_cpp, self._converted(kind), threads, flash)
         if "ctranslate2" in self.peers and int8:
             makers["CTranslate2 int8"] = partial(
@@ -159,16 +161,17 @@ class Contest:
 
 
 def limits(threads: int, rounds: int) -> Iterator[Row]:
-    """A plain read of 512 MB by NumPy, and torch's fp32 matrix product."""
+    """torch's fp32 products: with a vector it only reads memory, and with a matrix it only computes."""
     import torch
 
     torch.set_num_threads(threads)
-    data, matrix = np.ones((threads, 2**27 // threads), np.float32), torch.rand(2048, 2048)
-    with ThreadPoolExecutor(threads) as pool:
-        read = {"memory read": lambda: data.nbytes / 1e9 / seconds(lambda: list(pool.map(np.max, data)))}
-        yield from alternate(f"Bandwidth, {threads} thread{'s' * (threads > 1)}", "GB/s", read, rounds)
-    multiply = {"fp32 matmul": lambda: 2 * 2048**3 / 1e9 / seconds(lambda: matrix @ matrix)}
-    yield from alternate(f"Arithmetic, {threads} thread{'s' * (threads > 1)}", "GFLOP/s", multiply, rounds)
+    tall, square = torch.ones(2**16, 2048), torch.rand(2048, 2048)
+    for name, unit, amount, work in (
+        ("memory read", "GB/s", tall.nbytes, lambda: tall @ square[0]),
+        ("fp32 matmul", "GFLOP/s", 2 * 2048**3, lambda: square @ square),
+    ):
+        samples = [amount / 1e9 / seconds(work) for _ in range(rounds)]
+        yield Row(f"{threads} thread{'s' * (threads > 1)}: {name}", "torch", samples, unit)
 
 
 def _random_checkpoint(preset: str) -> str:

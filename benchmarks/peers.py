@@ -103,7 +103,9 @@ def ctranslate2(folder: Path, converted: Path, threads: int) -> Generator:
             ct2.converters.TransformersConverter(str(folder)).convert(str(converted), quantization="int8")
         except ValueError as error:
             raise NotImplementedError("it has no converter for this architecture") from error
-    words, config = (json.loads((converted / name).read_bytes()) for name in ("vocabulary.json", "config.json"))
+    words, config = (
+        json.loads((converted / name).read_bytes()) for name in ("vocabulary.json", "config.json")
+    )
     special = dict.fromkeys(("bos_token", "eos_token", "unk_token"), words[0])  # it insists on all three
     (converted / "config.json").write_text(json.dumps(config | special))
     generator = ct2.Generator(str(converted), compute_type="int8", intra_threads=threads)

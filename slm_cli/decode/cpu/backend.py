@@ -42,6 +42,7 @@ class CpuBackend:
         self._weights = Weights(config, weights, quantize is not None, self._team)
         self._cache = Cache(config, "fp16" if quantize else "fp32")
         self._logits = zeros(1, padded(config.vocab_size))
+        self._heads: dict[int, Program] = {}  # by the first row of logits that they write
         self._cache.reserve(0, 1)
         self._wire()  # now, so that compiling is never timed as generation
 

@@ -7,6 +7,7 @@ takes longer than loading a model. So the cache here is named after everything t
 import logging
 import os
 import threading
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -28,8 +29,7 @@ def kernel(name: str, *variant: object) -> int:
     symbol = "_".join(["slm", *name.split("."), *map(str, variant)])
     with _lock:
         if symbol not in _addresses:
-            path = cache_dir() / "kernels" / _fingerprint() / f"{symbol}.bin"
-            code = _read(path) or _compile(name, variant, symbol, path)
+            code = _machine_code(name, variant, symbol)
             _linker().add_object_file(llvm.ObjectFileRef.from_data(code))
             _linker().finalize_object()
             _addresses[symbol] = _linker().get_function_address(symbol)
@@ -46,16 +46,13 @@ def _fingerprint() -> str:
     return xxhash.xxh3_64_hexdigest(repr(facts).encode())
 
 
-def _read(path: Path) -> bytes | None:
-    """A file is a digest and then the code. One that is missing or damaged is compiled again."""
-    try:
+def _machine_code(name: str, variant: tuple[object, ...], symbol: str) -> bytes:
+    """A cached file is a digest and then the code. One that is missing or damaged is compiled again."""
+    path = cache_dir() / "kernels" / _fingerprint() / f"{symbol}.bin"
+    with suppress(OSError):
         stored = path.read_bytes()
-    except OSError:
-        return None
-    return stored[8:] if stored[:8] == xxhash.xxh3_64_digest(stored[8:]) else None
-
-
-def _compile(name: str, variant: tuple[object, ...], symbol: str, path: Path) -> bytes:
+        if stored[:8] == xxhash.xxh3_64_digest(stored[8:]):
+            return stored[8:]
     _say_once(logging.INFO, "Compiling the CPU kernels for this machine. It takes a few seconds, once.")
     from slm_cli.decode.cpu.kernels.build import assemble, lower
 

@@ -54,8 +54,9 @@ class Wiring:
     ) -> Step:
         matrix, before = self.weights.matrices[name], Before[self.config.norm if norm else "none"]
         feed = (
-            kernel("linear.feed", matrix.format == "int8"), *self._scratch, source, source.shape[1], matrix.width,
-            before, self._vector(norm), self._vector(f"{norm}.bias"), self._eps, matrix.shrink, matrix.centre,
+            kernel("linear.feed", matrix.format == "int8"), *self._scratch, source, source.shape[1],
+            matrix.width, before, self._vector(norm), self._vector(f"{norm}.bias"), self._eps,
+            matrix.shrink, matrix.centre,
         )  # fmt: skip
         multiply = (
             kernel("linear.multiply", matrix.format), *self._scratch, out, out.shape[1], matrix.data,

@@ -5,13 +5,13 @@ its keys as a [position, channel] matrix and then its values as a [channel, posi
 panels, so that the scores and the weighted sum are both ordinary tiles.
 """
 
-import math
+import math  # noqa: I001
 
 from slm_cli.decode.cpu.kernels.formats import PANEL, store_fp16
 from slm_cli.decode.cpu.kernels.rowwise import normalize, rotate
 from slm_cli.decode.cpu.kernels.simd import (
-    LANES, Floats, Kernel, Words,
-    as_bytes, as_floats, as_halves, at_least, exp, inline, keep, largest, load, splat, sqrt, store, store_some, total,
+    LANES, Floats, Kernel, Words, as_bytes, as_floats, as_halves, at_least, exp, inline, keep, largest,
+    load, splat, sqrt, store, store_some, total,
 )  # fmt: skip
 from slm_cli.decode.cpu.kernels.tile import TILE, tile_for
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES
@@ -36,11 +36,12 @@ def remember(format: str) -> Kernel:
     put, as_items = (store_fp16, as_halves) if format == "fp16" else (store, as_floats)
 
     def kernel(
-        part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int, positions: Words, caches: Words,
-        offset: int, block_bytes: int, heads: int, sharing: int, dim: int, queries: Floats,
-        qkv: Floats, stride: int, normed: int, gains: Floats, eps: Floats, rotated: int, angles: Floats,
+        part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int,
+        positions: Words, caches: Words, offset: int, block_bytes: int, heads: int, sharing: int, dim: int,
+        queries: Floats, qkv: Floats, stride: int,
+        normed: int, gains: Floats, eps: Floats, rotated: int, angles: Floats,
     ) -> None:  # fmt: skip
-        """Queries go to [KV head, group, row * sharing, GROUP]. `gains` is Q's, K's and zeros, each padded."""
+        """Queries go to [KV head, group, row * sharing, GROUP]. `gains` is Q's, K's and zeros, padded."""
         whole = (dim + GROUP - 1) // GROUP * GROUP
         first = scratch + part * scratch_stride
         second, staged = first + whole, as_items(first + 2 * whole)
@@ -104,9 +105,9 @@ def attend(format: str) -> Kernel:
     step = PANEL * GROUP_BYTES[format]
 
     def kernel(
-        part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int, positions: Words, caches: Words,
-        offset: int, block_bytes: int, heads: int, sharing: int, dim: int, queries: Floats,
-        out: Floats, stride: int,
+        part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int,
+        positions: Words, caches: Words, offset: int, block_bytes: int, heads: int, sharing: int, dim: int,
+        queries: Floats, out: Floats, stride: int,
     ) -> None:  # fmt: skip
         """Each tile holds queries of one sequence that share a KV head, and reads that head once."""
         groups = (dim + GROUP - 1) // GROUP

@@ -16,7 +16,7 @@ def lower(name: str, variant: tuple[object, ...], symbol: str) -> llvm.ModuleRef
     hints = get_type_hints(source, include_extras=True)
     del hints["return"]
     arguments = [types.int64 if hint is int else hint.__metadata__[0] for hint in hints.values()]
-    compiled = cfunc(types.void(*arguments), forceinline=True, **OPTIONS)(source)
+    compiled = cfunc(types.void(*arguments), **OPTIONS)(source)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = symbol
     # What is left of Numba's wrappers is dead, and would need Numba's run time in order to link.

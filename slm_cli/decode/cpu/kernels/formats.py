@@ -9,7 +9,7 @@ two vectors and a whole panel is one run of memory. Within a column:
   Each GROUP of columns follows its scales, which are laid out like a bf16 column.
 """
 
-from typing import Any
+from typing import Any  # noqa: I001
 
 from llvmlite import ir
 from numba import types

@@ -4,11 +4,11 @@ A few rows are bound by memory, so the threads divide the matrix. Many rows are 
 so the threads divide the rows, which then stay in one core's cache from layer to layer.
 """
 
-from slm_cli.decode.cpu.kernels.formats import PANEL, store_int16
+from slm_cli.decode.cpu.kernels.formats import PANEL, store_int16  # noqa: I001
 from slm_cli.decode.cpu.kernels.rowwise import activate, normalize
 from slm_cli.decode.cpu.kernels.simd import (
-    LANES, Bytes, Floats, Kernel,
-    absolute, as_bytes, as_halves, at_least, fma, inline, keep, largest, load, prefetch, splat, store, total,
+    LANES, Bytes, Floats, Kernel, absolute, as_bytes, as_halves, at_least, fma, inline, keep, largest, load,
+    prefetch, splat, store, total,
 )  # fmt: skip
 from slm_cli.decode.cpu.kernels.tile import TILE, tile_for
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, After, Before
@@ -29,7 +29,7 @@ def _divide(part: int, parts: int, rows: int) -> tuple[int, int, int]:
 
 @inline
 def _areas(scratch: Floats, rows: int) -> tuple[Floats, Floats, Floats]:
-    """A thread's scratch: each row's scale and offset, one tile of sums, and the rows as [group, row, GROUP]."""
+    """A thread's scratch: each row's scale and offset, a tile of sums, and rows as [group, row, GROUP]."""
     return (
         scratch,
         scratch + (2 * rows // GROUP + 1) * GROUP,

@@ -1,8 +1,9 @@
 """From a checkpoint's matrices to panels (see `formats`). Here `rows` counts a matrix's rows."""
 
-from slm_cli.decode.cpu.kernels.formats import PANEL, column_loader, store_int8_pairs, store_scales
+from slm_cli.decode.cpu.kernels.formats import PANEL, column_loader, store_int8_pairs, store_scales  # noqa: I001
 from slm_cli.decode.cpu.kernels.simd import (
-    LANES, Bytes, Floats, Kernel, Vector, absolute, as_floats, as_halves, at_least, fma, inline, splat, sqrt, store,
+    LANES, Bytes, Floats, Kernel, Vector, absolute, as_floats, as_halves, at_least, fma, inline, splat,
+    sqrt, store,
 )  # fmt: skip
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES
 
@@ -11,8 +12,8 @@ def arrange(format: str) -> Kernel:
     paired, as_items = format == "bf16", as_floats if format == "fp32" else as_halves
 
     def kernel(
-        part: int, parts: int, rows: int, source: int, width: int, row_step: int, column_step: int, gates: int,
-        target: int,
+        part: int, parts: int, rows: int, source: int, width: int, row_step: int, column_step: int,
+        gates: int, target: int,
     ) -> None:  # fmt: skip
         """Copy a matrix with any strides into zeroed panels of the same format.
 
@@ -21,13 +22,11 @@ def arrange(format: str) -> Kernel:
         panels, whole = (rows + PANEL - 1) // PANEL, (width + GROUP - 1) // GROUP * GROUP
         for panel in range(panels * part // parts, panels * (part + 1) // parts):
             for first in range(0, width, GROUP):
-                for lane in range(PANEL):
-                    row = panel * LANES + lane % LANES if gates else panel * PANEL + lane
-                    if row < (rows // 2 if gates else rows):
-                        x = as_items(source) + (
-                            (row + lane // LANES * gates) * row_step + first * column_step
-                        )
-                        place = lane % LANES * 2 + lane // LANES if paired else lane
+                for half in range(2):
+                    top = panel * LANES if gates else panel * PANEL + half * LANES
+                    for lane in range(min(LANES, (rows // 2 if gates else rows) - top)):
+                        x = as_items(source) + ((top + half * gates + lane) * row_step + first * column_step)
+                        place = 2 * lane + half if paired else half * LANES + lane
                         out = as_items(target) + ((panel * whole + first) * PANEL + place)
                         for i in range(min(GROUP, width - first)):
                             out[i * PANEL] = x[i * column_step]

@@ -1,7 +1,8 @@
 """Norms, rotation and activations, for the kernels to apply on their way."""
 
-from slm_cli.decode.cpu.kernels.simd import (
-    LANES, Floats, Vector, absolute, at_least, exp, fma, inline, keep, load, splat, sqrt, store, store_some, total,
+from slm_cli.decode.cpu.kernels.simd import (  # noqa: I001
+    LANES, Floats, Vector, absolute, at_least, exp, fma, inline, keep, load, splat, sqrt, store, store_some,
+    total,
 )  # fmt: skip
 from slm_cli.decode.cpu.layout import After
 

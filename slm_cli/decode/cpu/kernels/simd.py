@@ -36,8 +36,9 @@ Words = Annotated[Any, types.CPointer(types.int64)]
 Vector = Any
 Kernel = Callable[..., None]
 
-OPTIONS = {"error_model": "numpy", "_nrt": False}
-inline = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+# No exceptions and no allocation: either would need Numba's run time.
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "forceinline": True}
+inline = njit(**OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True})
 
 
 class VectorType(types.Type):

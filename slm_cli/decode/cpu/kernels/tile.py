@@ -4,7 +4,7 @@ Matrices and attention both use it, for one token or for many. A lane owns one o
 terms in a fixed order, so the result for a row is the same in a tile of any size.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple  # noqa: I001
 
 from llvmlite import ir
 from numba import types
@@ -12,8 +12,8 @@ from numba.core import cgutils
 
 from slm_cli.decode.cpu.kernels.formats import PANEL, read_column, read_int8_pairs
 from slm_cli.decode.cpu.kernels.simd import (
-    FLOATS, I8, I16, I32, I64, INTS, LANES, REGISTERS,
-    broadcast, call, fetch_soon, has, multiply_add, primitive, read, shuffle, write,
+    FLOATS, I8, I16, I32, I64, INTS, LANES, REGISTERS, broadcast, call, fetch_soon, has, multiply_add,
+    primitive, read, shuffle, write,
 )  # fmt: skip
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, MAX_TILE
 
@@ -47,13 +47,13 @@ def tile_for(format: str) -> Any:
         pace = b.udiv(I32(64), b.trunc(laps, I32))
         for rows in range(1, TILE + 1):
             with b.if_then(b.icmp_signed("==", count, I64(rows))):
-                totals = [_at(b, out, 4 * (row * GROUP + lane)) for row in range(rows) for lane in (0, LANES)]
-                for pointer in totals:
-                    write(b, pointer, FLOATS(0.0))
+                (totals,) = _sums(b, FLOATS, 1, rows)
                 with cgutils.for_range(b, groups) as loop:
                     starts = ((weights, weight_step), (inputs, input_step), (ahead, ahead_step))
                     w, x, a = (_at(b, start, b.mul(loop.index, step)) for start, step in starts)
                     add_group(b, format, rows, _Group(w, x, a, b.zext(pace, I64)), totals)
+                for index, total in enumerate(totals):
+                    write(b, _at(b, out, 4 * (index // 2 * GROUP + index % 2 * LANES)), b.load(total))
 
     return primitive(types.void)(emit)
 
@@ -79,8 +79,8 @@ def _add_float_group(b: ir.IRBuilder, format: str, rows: int, group: _Group, tot
                     for weight, cell in zip(weights, cells[2 * row :], strict=False):
                         b.store(multiply_add(b, weight, value, b.load(cell)), cell)
         for cells in sums:
-            for pointer, cell in zip(totals, cells, strict=True):
-                write(b, pointer, b.fadd(read(b, pointer, FLOATS), b.load(cell)))
+            for total, cell in zip(totals, cells, strict=True):
+                b.store(b.fadd(b.load(total), b.load(cell)), total)
 
 
 def _add_int8_group(b: ir.IRBuilder, format: str, rows: int, group: _Group, totals: list[ir.Value]) -> None:
@@ -102,13 +102,11 @@ def _add_int8_group(b: ir.IRBuilder, format: str, rows: int, group: _Group, tota
                     b.store(b.add(b.load(cell), products), cell)
     _prefetch(b, group, I64(GROUP // 2), size)  # the scales make a group one step longer
     scales = read_column(b, "bf16", group.weights)
-    for index, pointer in enumerate(totals):
+    for index, total in enumerate(totals):
         exact = b.load(sums[0][index])
         for cells in sums[1:]:
             exact = b.add(exact, b.load(cells[index]))
-        write(
-            b, pointer, multiply_add(b, b.sitofp(exact, FLOATS), scales[index % 2], read(b, pointer, FLOATS))
-        )
+        b.store(multiply_add(b, b.sitofp(exact, FLOATS), scales[index % 2], b.load(total)), total)
 
 
 def _multiply_pairs(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
