@@ -9,19 +9,16 @@ from functools import partial
 
 import numpy as np
 import torch
-from transformers import ApertusConfig, ApertusForCausalLM
+from transformers import PreTrainedModel
 
 from benchmarks.common import Row, alternate, print_rows
+from benchmarks.stock import as_transformers
 from slm_cli.arch.zoo import preset
-from slm_cli.checkpoint.hf_config import write_hf_config
-from slm_cli.checkpoint.layouts import APERTUS, NATIVE
-from slm_cli.checkpoint.weights import Weights, exported
 from slm_cli.decode.cuda_graph import GraphBackend
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.job import Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.decode.torch_backend import TorchBackend
-from slm_cli.model.arrays import to_tensor
 from slm_cli.model.device import inference_dtype, pick_device
 from slm_cli.model.transformer import Transformer
 from slm_cli.text.vocabularies import word_tokenizer
@@ -37,7 +34,7 @@ def measure(device: str | torch.device, small: bool) -> list[Row]:
     config = preset("smolgpt", residual_init="scaled", **sizes)  # as it starts, its blocks would do nothing
     torch.manual_seed(0)
     model = Transformer(config).eval()
-    peer = _as_transformers(model).to(device, inference_dtype(device))
+    peer = as_transformers(model).to(device, inference_dtype(device))
     model.to(device, inference_dtype(device))
     tokenizer = word_tokenizer([f"w{index}" for index in range(config.vocab_size)])
     new_tokens, rounds = (8, 1) if small else (256, 3)
@@ -67,24 +64,12 @@ def _ours(engine: Engine, prompts: list[list[int]], new_tokens: int) -> float:
     return sum(len(completion.token_ids) for completion in completions) / (time.perf_counter() - start)
 
 
-def _theirs(peer: ApertusForCausalLM, prompts: list[list[int]], new_tokens: int) -> float:
+def _theirs(peer: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> float:
     start = time.perf_counter()
     ids = torch.tensor(prompts, device=peer.device)
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": new_tokens, **SAMPLING}
     output = peer.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu()
     return output[:, PROMPT_TOKENS:].numel() / (time.perf_counter() - start)
-
-
-def _as_transformers(model: Transformer) -> ApertusForCausalLM:
-    config = model.config
-    no_special_ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    peer = ApertusForCausalLM(
-        ApertusConfig.from_dict(write_hf_config(APERTUS, config) | no_special_ids)
-    ).eval()
-    plans = exported(Weights("SmolGPT", NATIVE, config, model.weights()), APERTUS, config, None)
-    state = {name: to_tensor(plan.make()) for name, plan in plans.items()}
-    peer.load_state_dict(state | {"lm_head.weight": model.head_weight})
-    return peer
 
 
 if __name__ == "__main__":

@@ -14,9 +14,11 @@ _PARTIAL = ".slm-partial-"
 
 def cache_dir() -> Path:
     """The folder for what can be rebuilt: prepared data, trained tokenizers, compiled kernels."""
+    if chosen := os.environ.get("SLM_CACHE"):
+        return Path(chosen).expanduser()
     import platformdirs
 
-    return Path(os.environ.get("SLM_CACHE") or platformdirs.user_cache_dir("slm")).expanduser()
+    return platformdirs.user_cache_path("slm")
 
 
 def shipped(folder: str) -> Path:

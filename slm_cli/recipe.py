@@ -65,7 +65,7 @@ class TrainSection:
     grad_clip: Annotated[float, Range(0)] = 1.0
     warmup_steps: Natural | None = None
     schedule: Literal["linear", "cosine"] = "linear"
-    decay_fraction: Fraction | None = None
+    decay_fraction: Fraction = 1.0
     final_lr_fraction: Fraction = 0.0
     seed: Natural = 0
     eval_tokens: Count | None = None

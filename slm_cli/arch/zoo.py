@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from slm_cli.arch.config import ConfigError, ModelConfig, parse_settings
 from slm_cli.errors import suggest
@@ -38,7 +39,7 @@ def preset(name: str, /, **overrides: object) -> ModelConfig:
     return replace(base, **_following_sizes(base, given) | given)
 
 
-def _following_sizes(base: ModelConfig, given: Mapping[str, int]) -> dict[str, int]:
+def _following_sizes(base: ModelConfig, given: Mapping[str, int]) -> dict[str, Any]:
     width = given.get("n_embd", base.n_embd)
     head_dim = given.get("head_dim", base.head_dim)
     heads = given.get("n_head", base.n_head if width % head_dim else width // head_dim)

@@ -1,5 +1,6 @@
 """The `slm` command: its table of subcommands, and how a failure ends the process."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -34,9 +35,13 @@ def options(
 def main(args: list[str] | None = None) -> None:
     """Run one command. Always ends in SystemExit."""
     show_notices()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what a legacy code page lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             app(args, prog_name="slm")
+        except SystemExit as stop:  # Typer turns a closed pipe into a failure
+            raise stop.__context__ if isinstance(stop.__context__, BrokenPipeError) else stop from None
         finally:
             sys.stdout.flush()
     except SlmError as error:

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -32,10 +32,11 @@ def console(stderr: bool = True) -> "Console":
 
 
 def notice(message: str, style: str | None = None) -> None:
-    if sys.stderr.isatty():
-        console().print(printable(message), style=style, soft_wrap=True)
-    else:
-        print(printable(message), file=sys.stderr, flush=True)
+    with suppress(OSError):  # a closed terminal or pipe must not cost a run its save
+        if sys.stderr.isatty():
+            console().print(printable(message), style=style, soft_wrap=True)
+        else:
+            print(printable(message), file=sys.stderr, flush=True)
 
 
 def show_notices(level: int = logging.INFO) -> None:

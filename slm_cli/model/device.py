@@ -6,13 +6,13 @@ from slm_cli.errors import SlmError, UsageError
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
-        return torch.device(next(kind for kind, present in available.items() if present()))
+        return torch.device(next(kind for kind, present in available.items() if present))
     kind, colon, index = name.lower().partition(":")
     if kind not in available or (colon and not index.isdecimal()):
         raise UsageError(f"Unknown --device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
-    if not available[kind]() or (kind == "cuda" and int(index or 0) >= torch.cuda.device_count()):
+    if not available[kind] or (kind == "cuda" and int(index or 0) >= torch.cuda.device_count()):
         raise SlmError(f"torch {torch.__version__} finds no {name} device here. Leave out --device.")
     return torch.device(kind, int(index)) if kind == "cuda" and index else torch.device(kind)
 

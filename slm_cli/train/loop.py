@@ -170,12 +170,9 @@ class Loop:
         tally.unlogged_loss, tally.unlogged_steps, self._busy_seconds, self._busy_steps = 0.0, 0, 0.0, 0
 
     def _validate(self) -> float:
-        """The loss on the same windows every time, spread evenly over the held-out data."""
-        windows, tuning = self.plan.data.val, self.plan.tuning
-        count = min(tuning.eval_sequences, len(windows))
-        chosen = np.arange(count) * len(windows) // count
-        parts = np.array_split(chosen, min(count, -(-count * tuning.context // _VALIDATION_TOKENS)))
-        self.tally.val_loss = self._checked(self.learner.validate(map(windows.take, parts)))
+        chosen, each = self.plan.val_windows(), max(1, _VALIDATION_TOKENS // self.plan.tuning.context)
+        batches = (self.plan.data.val.take(chosen[at : at + each]) for at in range(0, len(chosen), each))
+        self.tally.val_loss = self._checked(self.learner.validate(batches))
         self._write(val_loss=self.tally.val_loss)
         return self.tally.val_loss
 

@@ -14,16 +14,27 @@ _STACK_VALUES = {"cuda": 1 << 26}  # matrices of one shape are stacked up to thi
 _SMALL_STACK_VALUES = 1 << 21  # elsewhere a stack should stay in the cache
 _UPDATE_RMS = 0.2  # about AdamW's, so that one learning rate serves both
 
-# (a, b, c) of x -> ax + bx³ + cx⁵, applied in turn to the singular values.
-_POLYNOMIALS = ((3.4445, -4.7750, 2.0315),) * 5
+# (a, b, c) of x -> ax + bx³ + cx⁵, applied in turn to the singular values. Each is the minimax fit to 1 on
+# the range that the one before leaves, as in Polar Express (Amsel et al., 2025), widened by 2% for bf16.
+# Together they take [0.007, 1] into [0.95, 1.05].
+_POLYNOMIALS = (
+    (7.3851, -20.1776, 14.2126),
+    (4.0205, -3.3280, 0.7128),
+    (2.9333, -2.1196, 0.4406),
+    (2.0588, -1.4098, 0.3707),
+)
 
 
 def orthogonalise(x: Tensor) -> Tensor:
     """Each matrix of the stack `x` with its singular values pushed towards 1."""
-    x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) * 1.02 + 1e-20)
     wide = x.shape[1] <= x.shape[2]
-    for a, b, c in _POLYNOMIALS:
+    for turn, (a, b, c) in enumerate(_POLYNOMIALS):
         gram = x @ x.mT if wide else x.mT @ x
+        if turn == 0:  # bounds the largest singular value more tightly than the norm of x would
+            bound = (
+                torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True, dtype=torch.float32) * 1.02 + 1e-18
+            )
+            gram, x = gram / bound.to(x.dtype), x * bound.rsqrt().to(x.dtype)
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, *((factor, x) if wide else (x, factor)), beta=a)
     return x

@@ -57,6 +57,11 @@ class Plan:
         windows, count = self.data.train, self.tuning.sequences
         return windows.take(windows.shuffled(self.tuning.seed, done * count, count))
 
+    def val_windows(self) -> np.ndarray:
+        """The same windows every time, spread evenly over the held-out data."""
+        count = min(self.tuning.eval_sequences, len(self.data.val))
+        return np.arange(count) * len(self.data.val) // count
+
     def record(self) -> dict[str, Any]:
         """What each checkpoint keeps, for `make_plan` to hold a later recipe against."""
         identity = _settings(self.recipe, self.config) | _contents(self.data)

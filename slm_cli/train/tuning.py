@@ -43,12 +43,12 @@ class Tuning:
         return self.lr * warm * (self.final_lr_fraction + (1 - self.final_lr_fraction) * left)
 
     def momentum(self, step: int) -> float:
-        """Muon's. Early gradients go stale quickly, so it starts low."""
-        return 0.85 + 0.1 * min(1, step / 300)
+        """Muon's. Early gradients go stale quickly, so its memory grows from 5 steps to 20."""
+        return 1 - 1 / min(max(step / 60, 5), 20)
 
     def rate_factor(self, role: Role) -> float:
         """What AdamW's rate is for tensors of this role, as a multiple of `lr`."""
-        return 1.0
+        return 2.0 if role == "embedding" else 1.0
 
 
 def choose_context(recipe: Recipe, config: ModelConfig) -> int:
@@ -80,7 +80,6 @@ def choose_tuning(train: TrainSection, config: ModelConfig, context: int, window
     sequences = choose_sequences(train, context, windows * context)
     steps = count_steps(train, sequences, context, windows)
     eval_tokens = train.eval_tokens or min(max(steps * sequences * context // 100, 4096), 1 << 22)
-    decay_fraction = 1.0 if train.schedule == "cosine" else 0.6
     return Tuning(
         steps=steps,
         sequences=sequences,
@@ -91,7 +90,7 @@ def choose_tuning(train: TrainSection, config: ModelConfig, context: int, window
         grad_clip=train.grad_clip,
         warmup_steps=min(steps // 20, 200) if train.warmup_steps is None else train.warmup_steps,
         schedule=train.schedule,
-        decay_fraction=decay_fraction if train.decay_fraction is None else train.decay_fraction,
+        decay_fraction=train.decay_fraction,
         final_lr_fraction=train.final_lr_fraction,
         eval_sequences=-(-eval_tokens // context),
         seed=train.seed,

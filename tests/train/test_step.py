@@ -100,7 +100,7 @@ def test_adamw_and_clipping_match_torch():
 def test_orthogonalising_approaches_the_polar_factor(shape):
     matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 1e-4
     u, _, vt = torch.linalg.svd(matrices, full_matrices=False)
-    assert torch.linalg.matrix_norm(orthogonalise(matrices) - u @ vt, ord=2).max() < 0.35
+    assert torch.linalg.matrix_norm(orthogonalise(matrices) - u @ vt, ord=2).max() < 0.06
     assert not orthogonalise(torch.zeros(shape)).any()
 
 

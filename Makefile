@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: demo test lint soak bench gpu-check
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/slm train quickstart
+	$(BIN)/slm generate --ckpt runs/quickstart --prompt 'class ' --seed 1
+
+# Each worker keeps to one thread: they would otherwise fight over the cores.
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: $(READY)
+	$(BIN)/python -m tests.train.soak 100
+
+# llama.cpp is built for this CPU; a generic build would be an unfair peer.
+bench: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-binary llama-cpp-python --editable '.[bench]'
+	$(BIN)/python -m benchmarks.generate
+
+# Installs nothing: it uses .venv if there is one, and otherwise the Python on the path.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)

@@ -1,0 +1,110 @@
+"""Everything that needs a GPU, in under nine minutes, with no network and nothing to install.
+
+python -m benchmarks.gpu_check [--device cpu --small]
+
+Each part has a process and a time limit of its own, so one failing does not stop the rest.
+"""
+
+import argparse
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from benchmarks.common import Row, print_rows, seconds
+
+ROOT = Path(__file__).parent.parent
+LIMITS = {"tests": 110, "smolgpt": 110, "generate": 110, "cyberslm": 80, "race": 120}  # seconds
+_SMALL_LIMIT = 600
+
+
+def measure(part: str, device: str, small: bool) -> Iterable[Row]:
+    if part == "tests":
+        files = [
+            path for path in (ROOT / "tests").rglob("test_*.py") if "mark.gpu" in path.read_text("utf-8")
+        ]
+        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "0" if small else "4", *files]
+        took = seconds(lambda: subprocess.run(command, check=True, stdout=sys.stderr))
+        return [Row("GPU tests", "skipped" if device == "cpu" else "passed", [took], "s")]
+    if part == "generate":
+        from benchmarks import generate_gpu
+
+        return generate_gpu.measure(device, small)
+    import torch
+
+    from benchmarks import train
+
+    if part != "race":
+        return train.step_rates(device, part, small=small)
+    if small:
+        return train.race(train.race_settings(__file__, "small"), device, [2e-3], ["fp32"], [0.5])
+    text = f"{Path(torch.__file__).parent}/**/*.py"  # tens of megabytes that every such machine has
+    settings = train.race_settings(text, "gpu") | {"train.compile": True}
+    return train.race(settings, device, [1e-3, 2e-3], ["bf16 compiled"], [0.6])
+
+
+def run_part(part: str, scratch: str, limit: int) -> list[Row] | str:
+    """The part's rows, or why there are none."""
+    report = Path(scratch, part)
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu_check",
+        *sys.argv[1:],
+        "--part",
+        part,
+        "--report",
+        report,
+    ]
+    process = subprocess.Popen(
+        command, cwd=ROOT, env={"SLM_CACHE": scratch} | os.environ, start_new_session=True
+    )
+    try:
+        status = process.wait(limit)
+    except subprocess.TimeoutExpired:
+        return f"ran past {limit} s"
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+    return f"exited {status}" if status else pickle.loads(report.read_bytes())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--small", action="store_true", help="tiny sizes, to check the check itself")
+    parser.add_argument("--only", nargs="+", choices=LIMITS, help="these parts, sharing all the time")
+    parser.add_argument("--part", help=argparse.SUPPRESS)
+    parser.add_argument("--report", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.part:
+        from slm_cli.model.device import pick_device
+
+        pick_device(args.device)  # without it the GPU tests would skip, and seem to pass
+        args.report.write_bytes(pickle.dumps(list(measure(args.part, args.device, args.small))))
+        return 0
+    parts, rows, failures = list(args.only or LIMITS), [], []
+    deadline = time.monotonic() + sum(LIMITS.values())
+    with tempfile.TemporaryDirectory() as scratch:
+        while parts:
+            part = parts.pop(0)
+            limit = round(
+                deadline - time.monotonic() - sum(map(LIMITS.__getitem__, parts))
+            )  # and what is spare
+            outcome = run_part(part, scratch, _SMALL_LIMIT if args.small else limit)
+            if isinstance(outcome, str):
+                failures.append(f"FAILED {part}: {outcome}")
+            else:
+                rows += outcome
+    print_rows(rows)
+    print(*failures, sep="\n")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
