@@ -18,7 +18,7 @@ from slm_cli.checkpoint.locate import TORCH_ENDINGS, Place, locate, read_place
 from slm_cli.checkpoint.native import describe, is_native, tokenizer_tensor, write_native
 from slm_cli.checkpoint.open import Checkpoint, identify, open_checkpoint, verify
 from slm_cli.checkpoint.problems import ReadBackFailed, UnknownModel
-from slm_cli.checkpoint.values import FLOATS, cast, same_values
+from slm_cli.checkpoint.values import FLOATS, cast, dtype_named, same_values
 from slm_cli.checkpoint.vocabulary import NoTokenizer
 from slm_cli.checkpoint.weights import exported
 from slm_cli.errors import SlmError, UsageError
@@ -52,7 +52,7 @@ def convert(
     place = locate(ckpt)
     contents = read_place(place)
     verify(contents)
-    floats = FLOATS.get(dtype or "")
+    floats = dtype_named(dtype) if dtype in FLOATS else None
     pt_to_pt = (
         container == ".pt" and contents.format.startswith("torch") and Path(ckpt).expanduser().is_file()
     )

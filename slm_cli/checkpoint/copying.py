@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from slm_cli.checkpoint.containers.contents import Contents
+from slm_cli.checkpoint.containers.mapped import release
 from slm_cli.checkpoint.containers.pickles import Inert, unsafe_entries
 from slm_cli.checkpoint.containers.safetensors import write_safetensors
 from slm_cli.checkpoint.history import LOSS_KEYS, STEP_KEYS
@@ -53,6 +54,8 @@ def copy_state_dict(
     for name, plan in plans.items():
         if name not in written.tensors or not same_values(written.tensors[name], plan.make()):
             raise ReadBackFailed(path, name)
+        release(written.tensors[name])
+        release(tensors[name])
 
 
 def _copy_everything(contents: Contents, path: Path, recast: dict[str, np.ndarray]) -> None:

@@ -11,7 +11,7 @@ from slm_cli.checkpoint.containers.contents import Contents, read_json
 from slm_cli.checkpoint.containers.safetensors import read_safetensors
 from slm_cli.checkpoint.containers.torch_files import LEGACY_MAGIC, read_torch
 from slm_cli.checkpoint.problems import DamagedCheckpoint, listed
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, UsageError
 
 TORCH_ENDINGS = (".pt", ".pth", ".ckpt")
 _ENDINGS = (*TORCH_ENDINGS, ".safetensors", ".bin", ".gguf")
@@ -47,6 +47,8 @@ class Place:
 
 
 def locate(ckpt: str | Path) -> Place:
+    if not ckpt:  # an unset shell variable, which Path would take for the working directory
+        raise UsageError("The checkpoint's name is empty. Give a run folder, a file or a hub id.")
     path = Path(ckpt).expanduser()
     if path.is_dir():
         path = _weights_in(path) or path
@@ -56,9 +58,13 @@ def locate(ckpt: str | Path) -> Place:
         return Place(str(path), partial(_existing, path.parent), path)
     name = str(ckpt)
     if _HUB_ID.fullmatch(name) and path.suffix.lower() not in _ENDINGS and not path.parent.exists():
+        try:
+            hub.download(name, "config.json")
+        except SlmError as error:
+            raise SlmError(f"{name}: no such file or folder, so it was taken for a hub id. {error}") from None
         return Place(name, partial(hub.download, name))
     raise SlmError(
-        f"{name or 'An empty name'}: no such file or folder. Give a run folder, a checkpoint file, "
+        f"{name}: no such file or folder. Give a run folder, a checkpoint file, "
         "a Hugging Face folder or a hub id such as openai-community/gpt2."
     )
 

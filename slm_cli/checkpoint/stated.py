@@ -1,5 +1,6 @@
 """What a foreign checkpoint says about its model, in a config inside it or in a JSON file beside it."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,8 @@ from slm_cli.checkpoint.layouts import CYBERSLM, HF_LAYOUTS, SMOLGPT, Layout
 from slm_cli.checkpoint.locate import Place
 from slm_cli.errors import SlmError
 from slm_cli.settings import ConfigError
+
+log = logging.getLogger(__name__)
 
 _OUR_NAMES = ("n_head", "n_kv_head", "block_size", "rope_theta", "norm_eps")  # understood in any config
 _FROM_HF = ("activation", "qkv_bias", "bias")
@@ -33,6 +36,8 @@ def stated_settings(layout: Layout, contents: Contents, place: Place) -> Stated:
         if path := place.find(name):
             beside = _best_record(layout, str(path), read_json(path))
             if beside.settings:
+                if "model_type" not in beside.record:
+                    log.info("Using the config %s.", path)
                 return Stated(beside.layout, beside.settings | inside.settings, beside.record)
     return inside
 
@@ -58,6 +63,8 @@ def _best_record(layout: Layout, origin: str, root: Mapping[Any, Any]) -> Stated
         for _, record in records:
             if "model_type" in record:
                 return hf_settings(origin, record)
+    elif "architectures" in root:  # the config.json of a Hugging Face model in the same folder
+        return Stated(layout)
     location, record = max(
         records, key=lambda found: (len(_translated(layout, found[1])), "model_args" in found[0])
     )

@@ -4,13 +4,21 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from slm_cli.errors import SlmError
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOATS: dict[str, np.dtype] = {"fp32": np.dtype("float32"), "bf16": BFLOAT16, "fp16": np.dtype("float16")}
+FLOATS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def dtype_named(name: str) -> np.dtype:
+    """By its name in NumPy or on our command line."""
+    name = FLOATS.get(name, name)
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # teaches NumPy these names; some releases take 0.4 s to do it
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,7 @@ def planned(name: str, array: np.ndarray, dtype: np.dtype | None = None) -> Plan
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
 def peak(array: np.ndarray) -> float:

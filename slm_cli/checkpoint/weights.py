@@ -89,7 +89,7 @@ class Weights(Mapping[str, np.ndarray]):
     def dtype(self, name: str) -> np.dtype:
         """As stored, or fp32 if it is stored as fp64 or its pieces disagree."""
         first, *others = {self._tensors[piece.name].dtype for piece in self._pieces[name]}
-        return first if first in FLOATS.values() and not others else FLOATS["fp32"]
+        return first if first.name in FLOATS.values() and not others else np.dtype("float32")
 
     def __getitem__(self, name: str) -> np.ndarray:
         pieces, dtype = self._pieces[name], self.dtype(name)

@@ -16,9 +16,16 @@ from tests.models import random_weights, small_config
 
 IDS = np.random.default_rng(0).integers(0, 257, 24).tolist()
 LLAMA = {
-    "vocab_size": 257, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 8,
-    "num_key_value_heads": 2, "max_position_embeddings": 48, "rms_norm_eps": 1e-5, "tie_word_embeddings": True,
-}  # fmt: skip
+    "vocab_size": 257,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 48,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
 GPT2 = {
     "vocab_size": 257,
     "n_embd": 64,

@@ -228,6 +228,10 @@ def test_wrong_usage(slm, tmp_path, wrong):
     assert wrong[0] in slm("convert", tmp_path / "a.pt", *wrong, status=2).err
 
 
+def test_an_empty_name_is_not_the_working_directory(slm):
+    assert "empty" in slm("inspect-ckpt", "", status=2).err
+
+
 def test_output_that_reads_back_wrong_is_not_kept(slm, tmp_path, monkeypatch):
     source, write = native_file(tmp_path / "a.safetensors"), convert.write_native
 

@@ -96,7 +96,7 @@ def test_logits_match_transformers_cached_and_uncached(export, name, overrides):
 @pytest.mark.parametrize(("name", "overrides"), MODELS, ids=str)
 def test_logits_match_llama_cpp(export, name, overrides):
     source, path = export(".gguf", name, **overrides)
-    tolerance = 1e-2 if "gpt" in name and name != "smolgpt" else 1e-4  # its GELU is a float16 table
+    tolerance = 1e-2 if name in ("gpt2", "minigpt") else 1e-4  # its GELU is a float16 table
     np.testing.assert_allclose(llama_logits(path), our_logits(source), atol=tolerance, rtol=0)
     assert ("erf" in export.err) == (name == "minigpt")
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from slm_cli.checkpoint import native
 from slm_cli.checkpoint.native import DamagedCheckpoint, load_native, save_native
 from slm_cli.checkpoint.open import open_checkpoint
-from slm_cli.checkpoint.values import FLOATS, is_finite
+from slm_cli.checkpoint.values import FLOATS, dtype_named, is_finite
 from slm_cli.errors import SlmError
 from slm_cli.text.vocabularies import load_tokenizer, word_tokenizer
 from tests.checkpoint.foreign import native_file, our_logits
@@ -69,7 +69,7 @@ def test_poisoned_weights_never_replace_a_file(tmp_path):
     assert load_native(path).step == 7 and list(tmp_path.iterdir()) == [path]
 
 
-@given(st.sampled_from(list(FLOATS.values())), st.lists(st.floats(width=32), max_size=5))
+@given(st.sampled_from(list(FLOATS)).map(dtype_named), st.lists(st.floats(width=32), max_size=5))
 def test_the_fast_finite_check_agrees_with_numpy(dtype, values):
     with np.errstate(all="ignore"):
         for array in (np.array(values, "f4").astype(dtype), (-np.array(values, "f4")).astype(dtype)):

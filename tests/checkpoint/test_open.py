@@ -135,6 +135,8 @@ def test_files_that_are_something_else(slm, tmp_path, content, what):
 def test_a_whole_pickled_model_and_strangers_are_refused_by_name(tmp_path):
     with pytest.raises(SlmError, match=r"state_dict\(\)"):
         open_checkpoint(saved(tmp_path / "a.pt", torch.nn.Linear(2, 2)))
+    with pytest.raises(SlmError, match=r"not plain: b \(.*sparse"):
+        open_checkpoint(saved(tmp_path / "c.pt", {"a": torch.ones(2), "b": torch.eye(2).to_sparse()}))
     with pytest.raises(SlmError, match="nanochat"):
         open_checkpoint(saved(tmp_path / "b.pt", {"transformer.h.0.attn.c_q.weight": torch.ones(2, 2)}))
 
@@ -142,6 +144,8 @@ def test_a_whole_pickled_model_and_strangers_are_refused_by_name(tmp_path):
 def test_a_bare_state_dict_needs_its_settings(tmp_path):
     _, state, logits = foreign("smolgpt")
     path = saved(tmp_path / "bare.pt", state)
+    other_model = {"architectures": ["LlamaForCausalLM"], "rope_theta": 1, "block_size": 1}
+    (tmp_path / "config.json").write_text(json.dumps(other_model))
     with pytest.raises(SlmError, match=r"--set model.rope_theta=\.\.\. --set model.block_size"):
         open_checkpoint(path)
     close(our_logits(path, settings={"rope_theta": "500", "block_size": "48"}), logits)
@@ -246,6 +250,13 @@ def test_an_old_folder_of_gpt2_without_its_head(tmp_path):
     state = model.transformer.state_dict() | {"h.0.attn.masked_bias": torch.tensor(-1e4)}
     saved(tmp_path / "pytorch_model.bin", state)
     close(our_logits(tmp_path), stock_logits(model))
+
+
+def test_a_folder_with_only_vocab_and_merges(tmp_path, byte_level):
+    stock("gpt2", vocab_size=byte_level.size).save_pretrained(tmp_path)
+    byte_level.library.model.save(str(tmp_path))
+    tokenizer = open_checkpoint(tmp_path).tokenizer
+    assert tokenizer.encode("def parse(é)") == byte_level.encode("def parse(é)") and tokenizer.eos_id == 0
 
 
 def test_a_missing_shard(tmp_path):

@@ -9,19 +9,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from slm_cli.checkpoint.values import BFLOAT16
+from slm_cli.checkpoint.values import dtype_named
 
 # fmt: off
-STORAGE_TYPES = {f"torch.{name}Storage": np.dtype(kind) for name, kind in {
-    "Double": "f8", "Float": "f4", "Half": "f2", "BFloat16": BFLOAT16, "Long": "i8", "Int": "i4",
+STORAGE_TYPES = {f"torch.{name}Storage": kind for name, kind in {
+    "Double": "f8", "Float": "f4", "Half": "f2", "BFloat16": "bfloat16", "Long": "i8", "Int": "i4",
     "Short": "i2", "Char": "i1", "Byte": "u1", "Bool": "?", "ComplexFloat": "c8", "ComplexDouble": "c16",
-}.items()} | {"torch.storage.UntypedStorage": np.dtype("u1")}
+}.items()} | {"torch.storage.UntypedStorage": "u1"}
 
 # All that is ever imported for a pickle, and only to copy one .pt file to another.
 ALLOWED = {*STORAGE_TYPES} | {f"{module}.{name}" for module, names in {
     "torch": "Size device float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 uint16 uint32 uint64 "
              "bool float8_e4m3fn float8_e5m2",
-    "torch._utils": "_rebuild_tensor_v2 _rebuild_tensor_v3 _rebuild_parameter",
+    "torch._utils": "_rebuild_tensor_v2 _rebuild_tensor_v3 _rebuild_parameter _rebuild_parameter_with_state",
     "torch.torch_version": "TorchVersion",
     "numpy": "ndarray dtype",
     "numpy._core.multiarray": "_reconstruct scalar",
@@ -104,7 +104,7 @@ class InertUnpickler(pickle.Unpickler):
         _, kind, key, _device, count = pid[:5]
         if kind.name not in STORAGE_TYPES:
             raise NotImplementedError(kind.name)
-        dtype = STORAGE_TYPES[kind.name]
+        dtype = dtype_named(STORAGE_TYPES[kind.name])
         data = self._storage(key, int(count) * dtype.itemsize)
         return None if data is None else data.view(dtype)
 
@@ -113,7 +113,7 @@ def _tensor(storage: Any, offset: int, shape: tuple[int, ...], strides: tuple[in
     if storage is None:
         return None
     typed = len(rest) > 2 and isinstance(rest[2], type)  # newer types come with untyped storage
-    dtype = np.dtype(rest[2].name.removeprefix("torch.")) if typed else storage.dtype
+    dtype = dtype_named(rest[2].name.removeprefix("torch.")) if typed else storage.dtype
     if dtype.hasobject or min((offset, *strides)) < 0 or math.prod(shape) > max(storage.nbytes, 1 << 24):
         raise ValueError("a tensor does not fit its storage")
     steps = [stride * dtype.itemsize for stride in strides]
@@ -129,6 +129,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
     "collections.OrderedDict": _Dict,
     "numpy._core.multiarray.scalar": _scalar,
     "_codecs.encode": lambda text, _: str.encode(text, "latin-1"),  # how protocol 2 spells bytes

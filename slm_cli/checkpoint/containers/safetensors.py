@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -18,15 +17,16 @@ from safetensors import SafetensorError, safe_open
 from slm_cli.checkpoint.containers.contents import Contents, check_header_size
 from slm_cli.checkpoint.containers.mapped import map_file, pieces, release
 from slm_cli.checkpoint.problems import DamagedCheckpoint
-from slm_cli.checkpoint.values import BFLOAT16, Planned, raw_bytes
+from slm_cli.checkpoint.values import Planned, dtype_named, raw_bytes
 from slm_cli.errors import SlmError
 
 # fmt: off
-_DTYPES = {code: np.dtype(kind) for code, kind in {
-    "F64": "f8", "F32": "f4", "F16": "f2", "BF16": BFLOAT16, "C64": "c8", "BOOL": "?",
-    "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2,
-    "I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1", "U64": "u8", "U32": "u4", "U16": "u2", "U8": "u1",
-}.items()}
+_DTYPES = {
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BOOL": "bool",
+    "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8",
+    "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
+}
 # fmt: on
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _DIGEST_START = 8 + len('{"__metadata__":{"slm_digest":"')
@@ -49,7 +49,9 @@ def read_safetensors(path: Path) -> Contents:
             if entry["dtype"] not in _DTYPES:
                 raise SlmError(f"{path}: {name} has type {entry['dtype']}. Use the unquantised model.")
             start, stop = (8 + length + offset for offset in entry["data_offsets"])
-            tensors[name] = data[start:stop].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+            tensors[name] = (
+                data[start:stop].view(dtype_named(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
+            )
     except (SafetensorError, ValueError, TypeError) as error:
         raise DamagedCheckpoint(path, f"it is truncated or its header is wrong ({error})") from None
     sealed = "slm_digest" in metadata or "slm" in metadata
@@ -74,10 +76,10 @@ def write_safetensors(
     offset = 0
     for name in order:
         plan = tensors[name]
-        if plan.dtype not in _CODES:
+        if plan.dtype.name not in _CODES:
             raise SlmError(f"Tensor {name} has type {plan.dtype}, which safetensors lacks. Write a .pt file.")
         span = [offset, offset := offset + plan.nbytes]
-        header[name] = {"dtype": _CODES[plan.dtype], "shape": plan.shape, "data_offsets": span}
+        header[name] = {"dtype": _CODES[plan.dtype.name], "shape": plan.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     head = struct.pack("<Q", len(text)) + text

@@ -16,7 +16,7 @@ import numpy as np
 from slm_cli.checkpoint.containers.contents import Contents, check_header_size
 from slm_cli.checkpoint.containers.mapped import map_file, pieces
 from slm_cli.checkpoint.containers.pickles import Inert, InertUnpickler, next_pickle
-from slm_cli.checkpoint.problems import MAX_HEADER_BYTES, DamagedCheckpoint
+from slm_cli.checkpoint.problems import MAX_HEADER_BYTES, DamagedCheckpoint, listed
 from slm_cli.errors import SlmError
 
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
@@ -50,8 +50,16 @@ def read_torch(path: Path) -> Contents:
     if found is None:
         raise SlmError(f"{path} is a torch file, but it holds no state dict. Give a model's checkpoint.")
     location, state = found
+    if odd := [f"{name} ({value.name})" for name, value in state.items() if _is_special_tensor(value)]:
+        raise SlmError(
+            f"{path} holds tensors that are not plain: {listed(odd)}. Save dense, unquantised ones."
+        )
     tensors = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
     return Contents(path, archive.format, tensors, root, location, [_crc_check(path, archive)])
+
+
+def _is_special_tensor(value: Any) -> bool:
+    return isinstance(value, Inert) and str(value.name).startswith("torch.") and "_rebuild" in str(value.name)
 
 
 @contextmanager
@@ -143,7 +151,11 @@ def _find_state_dict(root: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None
     best, best_rank = None, (False, 0)
     for location, entry in nested_dicts(root):
         names = [name for name, value in entry.items() if isinstance(value, np.ndarray)]
-        if names and all(isinstance(name, str) for name in names):
+        if (
+            names
+            and all(isinstance(name, str) for name in names)
+            and not any("optim" in str(key) for key in location)
+        ):
             rank = bool(location) and all(key in _WEIGHT_KEYS for key in location), len(names)
             if rank > best_rank:
                 best, best_rank = (location, entry), rank

@@ -12,7 +12,7 @@ import torch
 
 from slm_cli.checkpoint.containers.pickles import ALLOWED, STORAGE_TYPES, full_name
 from slm_cli.checkpoint.containers.torch_files import Archive, read_archive, reading
-from slm_cli.checkpoint.values import identity, raw_bytes
+from slm_cli.checkpoint.values import dtype_named, identity, raw_bytes
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
@@ -63,7 +63,7 @@ class _AllowListUnpickler(pickle.Unpickler):
         if dotted not in ALLOWED:
             raise NotImplementedError(dotted)
         if dotted in STORAGE_TYPES:
-            return STORAGE_TYPES[dotted]
+            return dtype_named(STORAGE_TYPES[dotted])
         if dotted in ("pathlib.PosixPath", "pathlib.WindowsPath") and name != type(Path()).__name__:
             name = f"Pure{name}"  # another system's paths exist here only in their pure form
         return getattr(importlib.import_module(dotted.rpartition(".")[0]), name)

@@ -16,7 +16,7 @@ from slm_cli.checkpoint.export.target import fit
 from slm_cli.checkpoint.layouts import GGUF_LAYOUTS
 from slm_cli.checkpoint.open import Checkpoint
 from slm_cli.checkpoint.problems import ReadBackFailed, listed
-from slm_cli.checkpoint.values import FLOATS, Planned, cast, raw_bytes
+from slm_cli.checkpoint.values import FLOATS, Planned, cast, dtype_named, raw_bytes
 from slm_cli.checkpoint.weights import exported
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def write_gguf(path: Path, checkpoint: Checkpoint, dtype: str | None) -> None:
     layout, config = fit(checkpoint, GGUF_LAYOUTS, "llama.cpp")
     config = replace(config, vocab_size=checkpoint.tokenizer.size)  # llama.cpp would sample padding rows
     stored = checkpoint.weights.dtype("embed.weight")
-    dtype = dtype or next(name for name, kind in FLOATS.items() if kind == stored)
+    dtype = dtype or next(name for name, kind in FLOATS.items() if kind == stored.name)
     writer = GGUFWriter(path, layout.name)
     writer.add_name(path.stem)
     writer.add_file_type(_TYPES[dtype][1])
@@ -86,6 +86,8 @@ def _add_config(writer: GGUFWriter, config: ModelConfig) -> None:
     if config.activation == "relu2":
         for key, value in _RELU2_AS_XIELU.items():
             writer.add_array(f"xielu.{key}", [value] * config.n_layer)
+    if config.activation.startswith("gelu"):
+        log.info("On a CPU, llama.cpp rounds GELU to fp16, so its logits are close to slm's but not equal.")
     if config.activation == "gelu":
         log.warning(
             "llama.cpp has only the tanh GELU, which differs from this model's erf form by up to 5e-4."
@@ -101,14 +103,14 @@ def _kind(name: str, plan: Planned, dtype: str) -> str:
 def _stored_as(name: str, plan: Planned, kind: str) -> Planned:
     def make() -> np.ndarray:
         array = plan.make()
-        result = _q8_0(name, array) if kind == "q8_0" else cast(name, array, FLOATS[kind])
+        result = _q8_0(name, array) if kind == "q8_0" else cast(name, array, dtype_named(kind))
         if result is not array:
             release(array)
         return result
 
     if kind == "q8_0":
         return Planned((math.prod(plan.shape) // 32,), _Q8_BLOCK, make)
-    return Planned(plan.shape, FLOATS[kind], make)
+    return Planned(plan.shape, dtype_named(kind), make)
 
 
 def _q8_0(name: str, matrix: np.ndarray) -> np.ndarray:
@@ -121,7 +123,7 @@ def _q8_0(name: str, matrix: np.ndarray) -> np.ndarray:
         while len(peaks) > len(values):  # halving is far quicker than a maximum along a short axis
             peaks = np.maximum(peaks[::2], peaks[1::2])
         scale = peaks / 127
-        out["scale"] = cast(name, scale, FLOATS["fp16"])
+        out["scale"] = cast(name, scale, np.dtype("float16"))
         values *= 1 / np.maximum(scale, 1e-30)[:, None]
         out["values"] = np.rint(values, out=values)
     return blocks

@@ -15,6 +15,7 @@ from slm_cli.checkpoint.export.tokenizer_json import (
     note_differences,
     scored_bpe,
     sentencepiece_model,
+    template_bos,
 )
 from slm_cli.errors import SlmError
 from slm_cli.text.simple import Chars, Words
@@ -70,7 +71,10 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
         log.warning("This vocabulary has no end token, but llama.cpp takes one by default and stops at it.")
     else:
         writer.add_eos_token_id(tokenizer.eos_id)
-        writer.add_bos_token_id(tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id)
+        bos_id = template_bos(tokenizer)
+        writer.add_bos_token_id(
+            tokenizer.eos_id if bos_id is None else bos_id
+        )  # the default is ordinary text
     other_stops = [token for token in tokenizer.stop_ids if token != tokenizer.eos_id]
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False):
         add(token)

@@ -12,7 +12,12 @@ import tokenizers
 from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.containers.safetensors import write_safetensors
 from slm_cli.checkpoint.export.target import fit
-from slm_cli.checkpoint.export.tokenizer_json import check_same_ids, library_tokenizer, note_differences
+from slm_cli.checkpoint.export.tokenizer_json import (
+    check_same_ids,
+    library_tokenizer,
+    note_differences,
+    template_bos,
+)
 from slm_cli.checkpoint.hf_config import write_hf_config
 from slm_cli.checkpoint.layouts import APERTUS, HF_LAYOUTS
 from slm_cli.checkpoint.open import Checkpoint
@@ -58,8 +63,11 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, config: ModelConfig) ->
             "transformers reads text such as %s as a control token, where slm keeps it as text.", example
         )
 
-    bos_id = tokenizer.controls.get("<s>") if tokenizer.bos_id is None else tokenizer.bos_id
-    roles = {"bos_token": bos_id, "eos_token": tokenizer.eos_id, "pad_token": tokenizer.eos_id}
+    roles = {
+        "bos_token": template_bos(tokenizer),
+        "eos_token": tokenizer.eos_id,
+        "pad_token": tokenizer.eos_id,
+    }
     options = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the named classes override parts of tokenizer.json
         "model_max_length": config.block_size,

@@ -44,6 +44,11 @@ def library_tokenizer(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     return library
 
 
+def template_bos(tokenizer: Tokenizer) -> int | None:
+    """What a chat template's `bos_token` stands for, even where plain prompts start without it."""
+    return tokenizer.controls.get("<s>") if tokenizer.bos_id is None else tokenizer.bos_id
+
+
 def byte_level_vocabulary(tokenizer: Tokenizer) -> tuple[list[str], list[str]]:
     """The tokens and merges of the gpt2 or bytes vocabulary."""
     if isinstance(tokenizer, Gpt2):
