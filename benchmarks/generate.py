@@ -22,6 +22,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import xxhash
+from numba import njit
 
 from benchmarks import peers
 from benchmarks.common import SLM, Row, alternate, print_rows, process_seconds, seconds
@@ -29,6 +30,7 @@ from slm_cli.arch.tensors import count_parameters, tensor_table
 from slm_cli.arch.zoo import PRESETS
 from slm_cli.checkpoint.native import save_native
 from slm_cli.checkpoint.open import open_checkpoint
+from slm_cli.decode.cpu.kernels import simd
 from slm_cli.files import cache_dir
 from slm_cli.machine import usable_cpus
 from slm_cli.text.vocabularies import word_tokenizer
@@ -160,18 +162,28 @@ class Contest:
         return [*SLM, "generate", "--ckpt", self.ckpt, "--backend", "cpu", "--ignore-eos", "--json", *options]
 
 
+@njit(nogil=True)
+def _read(data: np.ndarray) -> float:
+    start, sums = simd.as_floats(data.ctypes.data), simd.splat(0.0)
+    for index in range(0, len(data), 16):  # one load a cache line
+        simd.prefetch(start + (index + 2048))
+        sums = sums + simd.load(start + index)
+    return simd.total(sums)
+
+
 def limits(threads: int, rounds: int) -> Iterator[Row]:
-    """torch's fp32 products: with a vector it only reads memory, and with a matrix it only computes."""
+    """A bare prefetching read of 256 MB, and torch's fp32 matrix product."""
     import torch
 
     torch.set_num_threads(threads)
-    tall, square = torch.ones(2**16, 2048), torch.rand(2048, 2048)
-    for name, unit, amount, work in (
-        ("memory read", "GB/s", tall.nbytes, lambda: tall @ square[0]),
-        ("fp32 matmul", "GFLOP/s", 2 * 2048**3, lambda: square @ square),
-    ):
-        samples = [amount / 1e9 / seconds(work) for _ in range(rounds)]
-        yield Row(f"{threads} thread{'s' * (threads > 1)}: {name}", "torch", samples, unit)
+    data, square = np.ones((threads, 2**22 // threads * 16), np.float32), torch.rand(2048, 2048)
+    with ThreadPoolExecutor(threads) as pool:
+        for name, contender, unit, amount, work in (
+            ("memory read", "Numba", "GB/s", data.nbytes, lambda: list(pool.map(_read, data))),
+            ("fp32 matmul", "torch", "GFLOP/s", 2 * 2048**3, lambda: square @ square),
+        ):
+            samples = [amount / 1e9 / seconds(work) for _ in range(2 * rounds + 1)][1:]
+            yield Row(f"{threads} thread{'s' * (threads > 1)}: {name}", contender, samples, unit)
 
 
 def _random_checkpoint(preset: str) -> str:

@@ -43,12 +43,11 @@ class CpuBackend:
         self._cache = Cache(config, "fp16" if quantize else "fp32")
         self._logits = zeros(1, padded(config.vocab_size))
         self._heads: dict[int, Program] = {}  # by the first row of logits that they write
-        self._cache.reserve(0, 1)
         self._wire()  # now, so that compiling is never timed as generation
 
     def reserve(self, slots: int, length: int) -> None:
         self._cache.reserve(slots, length)
-        if self._cache.length != self._wired_length:
+        if self._cache.length > self._wiring.length:
             self._wire()
 
     def copy(self, source: int, target: int, length: int) -> None:
@@ -81,7 +80,6 @@ class CpuBackend:
         self._wiring = Wiring(self.config, self._weights, self._cache, self._team.size)
         self._blocks = [Program(self._wiring.blocks(decoding)) for decoding in (False, True)]
         self._heads = {0: Program([self._wiring.head(self._logits)])}
-        self._wired_length = self._cache.length
 
     def _run_blocks(self, tokens: list[int], positions: list[int], caches: list[int]) -> None:
         wiring, tables, rows = self._wiring, self._weights.tables, len(tokens)

@@ -24,8 +24,14 @@ STEP_WORDS = 2 * CALL_WORDS + 2
 LINE_WORDS = 16
 """Counters that different threads write lie this many words apart, on cache lines of their own."""
 
-GROUP_BYTES = {"fp32": 4 * GROUP, "bf16": 2 * GROUP, "fp16": 2 * GROUP, "int8": GROUP + 2}
-"""The size of one group of weights in each format. An int8 group has a bf16 scale."""
+GROUP_BYTES = {
+    "fp32": 4 * GROUP,
+    "bf16": 2 * GROUP,
+    "fp16": 2 * GROUP,
+    "bf12": 3 * GROUP // 2 + 2,
+    "int8": GROUP + 2,
+}
+"""The size of one group of weights in each format. bf12 has a header, and int8 a scale."""
 
 
 # What a linear layer does before and after its matrix, under the names that configs use.

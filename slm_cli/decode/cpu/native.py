@@ -36,6 +36,11 @@ def kernel(name: str, *variant: object) -> int:
         return _addresses[symbol]
 
 
+def has_wide_vectors() -> bool:
+    """Whether this CPU has arithmetic to spare while it waits for memory."""
+    return bool(llvm.get_host_cpu_features().get("avx2"))
+
+
 @cache
 def _fingerprint() -> str:
     here = Path(__file__).parent

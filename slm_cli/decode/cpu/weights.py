@@ -1,15 +1,18 @@
 """A checkpoint's tensors, laid out for the kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.arch.tensors import tensor_table
+from slm_cli.arch.tensors import count_parameters, tensor_table
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, padded, zeros
-from slm_cli.decode.cpu.native import kernel
+from slm_cli.decode.cpu.native import has_wide_vectors, kernel
 from slm_cli.decode.cpu.team import Call, Program, Step, Team
+
+SQUEEZE_FROM = 24_000_000
+"""bf16 models with fewer weights fit in the CPU's cache, where expanding bf12 only costs time."""
 
 _FORMATS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SLAB = 1 << 19  # weights that a thread quantises at a time, few enough to stay in its cache
@@ -50,8 +53,8 @@ class Weights:
         self.tables: dict[str, np.ndarray] = {}
         self._int8, self._team = int8, team
         table = tensor_table(config)
-        shapes = [spec.shape for spec in table.values() if len(spec.shape) == 2]
-        self._unplaced = sum(padded(height) * padded(width) for height, width in shapes)
+        self._count = count_parameters(config)
+        self._squeeze = self._count >= SQUEEZE_FROM and has_wide_vectors()
         self._free = np.empty(0, np.uint8)
         head = "embed" if config.tied else "head"
         for name, spec in table.items():
@@ -75,40 +78,48 @@ class Weights:
     def _pack(self, tensor: np.ndarray, gated: bool = False, balance: Balance | None = None) -> Matrix:
         name = tensor.dtype.name if tensor.dtype.name in _FORMATS else "float32"
         tensor, stored = np.require(tensor, np.dtype(name), "A"), _FORMATS[name]
-        (height, width), team, shift = tensor.shape, self._team, int(gated)
-        format, outputs = "int8" if self._int8 else stored, height >> shift
-        data = self._allocate(padded(height) * padded(width), format).reshape(padded(height), -1)
+        height, width = tensor.shape
         factors, centre = balance or (np.ones(width), np.zeros(width))
-        matrix = Matrix(
-            data, format, outputs, width, _vector(1 / factors), _vector(centre), zeros(padded(height))
-        )
+        shrink, centre, lengths = _vector(1 / factors), _vector(centre), zeros(padded(height))
+        groups, outputs = padded(width) // GROUP, height >> gated
         strides = [stride // tensor.itemsize for stride in tensor.strides]
 
         def arrange(first: int, target: np.ndarray) -> Call:
-            source = tensor[first >> shift :]
+            source = tensor[first >> gated :]
             return kernel("packing.arrange", stored), source, width, *strides, outputs * gated, target
 
-        if not self._int8:
-            team.run(Program([Step(arrange(0, data))]), height)
-            return matrix
-        groups, rows = padded(width) // GROUP, padded(_SLAB // width + 1) * team.size
-        slab = zeros(min(rows, padded(height)) * groups * GROUP_BYTES[stored], dtype=np.uint8)
-        rounding = kernel("packing.quantize", stored), slab, groups, _vector(factors), matrix.centre
-        for first in range(0, height, rows):
-            step = Step(
-                arrange(first, slab), (*rounding, data[first:], gated, matrix.lengths[first >> shift :])
-            )
-            team.run(Program([step]), min(rows, height - first))
-        return matrix
+        def convert(address: int, arguments: Callable[[int], Call]) -> None:
+            """Arrange a slab of rows at a time, and run a kernel on it. `arguments` gets its first row."""
+            rows = min(padded(height), padded(_SLAB // width + 1) * self._team.size)
+            slab = zeros(rows * groups * GROUP_BYTES[stored], dtype=np.uint8)
+            for first in range(0, height, rows):
+                step = Step(arrange(first, slab), (address, slab, groups, *arguments(first)))
+                self._team.run(Program([step]), min(rows, height - first))
 
-    def _allocate(self, count: int, format: str) -> np.ndarray:
-        """Matrices follow each other in one allocation, which is large enough to get huge pages."""
-        size = count // GROUP * GROUP_BYTES[format]
-        if size > len(self._free):
-            self._free = zeros(self._unplaced // GROUP * GROUP_BYTES[format], dtype=np.uint8)
-        self._unplaced -= count
-        data, self._free = self._free[:size], self._free[size:]
-        return data
+        format = "int8" if self._int8 else "bf12" if stored == "bf16" and self._squeeze else stored
+        data, failed = self._room(tensor.shape, format), np.zeros(1, np.int64)
+        if format == "int8":
+            shared = _vector(factors), centre
+            rounding = kernel("packing.quantize", stored)
+            convert(rounding, lambda first: (*shared, data[first:], gated, lengths[first >> gated :]))
+        elif format == "bf12":
+            convert(kernel("squeeze.squeeze"), lambda first: (data[first:], failed))
+        if failed:
+            data[:] = 0
+            format, data = stored, self._room(tensor.shape, stored)
+        if format == stored:
+            self._team.run(Program([Step(arrange(0, data))]), height)
+        self._free = self._free[data.size :]
+        return Matrix(data, format, outputs, width, shrink, centre, lengths)
+
+    def _room(self, shape: tuple[int, ...], format: str) -> np.ndarray:
+        """Zeros for the next matrix, as bytes by row. One allocation holds many, so it gets huge pages."""
+        height, row_bytes = padded(shape[0]), padded(shape[1]) // GROUP * GROUP_BYTES[format]
+        if height * row_bytes > len(self._free):
+            self._free = zeros(
+                max(height * row_bytes, self._count // GROUP * GROUP_BYTES[format]), dtype=np.uint8
+            )
+        return self._free[: height * row_bytes].reshape(height, row_bytes)
 
 
 def _vector(values: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ class Wiring:
     def __init__(self, config: ModelConfig, weights: Weights, cache: Cache, threads: int) -> None:
         self.config, self.weights, self.cache = config, weights, cache
         self.rows = rows = min(threads, 8) * THREAD_ROWS
+        self.length = max(cache.length, min(config.block_size, 2048))  # positions that the buffers cover
         self.positions, self.caches = np.zeros((2, rows), np.int64)
         queries, qkv = config.n_head * padded(config.head_dim), config.q_dim + 2 * config.kv_dim
         # Each has a row to spare, because kernels read whole vectors.
@@ -29,11 +30,11 @@ class Wiring:
             for width in (config.n_embd, qkv, queries, config.q_dim, config.ffn_dim)
         )
         widest = padded(max(config.n_embd, config.q_dim, config.ffn_dim))
-        scratch = zeros(threads, (rows + MAX_TILE + 1) * (widest + GROUP) + MAX_TILE * cache.length)
+        scratch = zeros(threads, (rows + MAX_TILE) * (widest + 2 * GROUP) + MAX_TILE * padded(self.length))
         self._scratch = scratch, scratch.shape[1]
         self._zeros = zeros(max(2 * widest, qkv, config.vocab_size) + GROUP)
         self._eps = np.array([config.norm_eps], np.float32)
-        self._angles = _angles(config, cache.length if config.positions == "rope" else 0)
+        self._angles = _angles(config, self.length if config.positions == "rope" else 0)
 
     def blocks(self, decoding: bool) -> Iterator[Step]:
         """`decoding` promises that no two rows belong to one sequence."""

@@ -75,7 +75,8 @@ import pickle, sys, numpy as np
 from slm_cli.decode.backend import Span
 from slm_cli.decode.cpu.backend import CpuBackend
 from slm_cli.decode.cpu.kernels import build
-code, results, assemble = [], [], build.assemble
+from slm_cli.decode.cpu import weights
+weights.SQUEEZE_FROM, code, results, assemble = 0, [], [], build.assemble
 build.assemble = lambda module: code.append(str(module)) or assemble(module)
 for config, weights, tokens, quantize in pickle.load(sys.stdin.buffer):
     backend = CpuBackend(config, weights, quantize=quantize, threads=2)
@@ -90,7 +91,7 @@ pickle.dump((results, code), sys.stdout.buffer)
 def check_target(cache, cpu, features):
     jobs = []
     for name, quantize in (("cyberslm", None), ("gpt2", "int8")):
-        config = small_config(name, n_embd=80, block_size=70)
+        config = small_config(name, n_embd=128, ffn_dim=100, block_size=70)
         weights = {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in random_weights(config).items()}
         jobs.append((config, weights, some_tokens(config, 70), quantize))
     env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "SLM_CACHE": str(cache)}

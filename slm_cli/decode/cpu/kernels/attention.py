@@ -133,24 +133,14 @@ def attend(format: str) -> Kernel:
                     w = keys + (block * block_bytes + place // PANEL * groups * step)
                     ahead = w + (block_bytes if block + 1 < blocks else matrix - block * block_bytes)
                     target = scores + (block * TILE * GROUP + place)
-                    tile(count, target, groups, w, step, x, rows * sharing * GROUP * 4, ahead, step, 1)
+                    tile(count, target, False, groups, w, step, x, rows * sharing * GROUP * 4, ahead, step, 1)
                 for query in range(count):
                     visible = positions[(first + query) // sharing] + 1
                     norms[query] = 1 / _soften(scores + query * GROUP, visible, blocks)
                 for channel in range(0, dim, PANEL):
                     w = keys + (matrix + channel // PANEL * step)
-                    tile(
-                        count,
-                        sums,
-                        blocks,
-                        w,
-                        block_bytes,
-                        scores,
-                        TILE * GROUP * 4,
-                        w + block_bytes,
-                        block_bytes,
-                        1,
-                    )
+                    ahead, apart = w + block_bytes, TILE * GROUP * 4
+                    tile(count, sums, False, blocks, w, block_bytes, scores, apart, ahead, block_bytes, 1)
                     for query in range(count):
                         row, member = divmod(first + query, sharing)
                         target = out + (row * stride + (head * sharing + member) * dim + channel)

@@ -6,7 +6,8 @@ two vectors and a whole panel is one run of memory. Within a column:
 - fp32 and fp16 have the rows in order;
 - bf16 has rows r and r + LANES in one 32-bit lane, so that a shift and a mask widen them;
 - int8 has a row's weights for two columns side by side, ready for a pairwise multiply-add.
-  Each GROUP of columns follows its scales, which are laid out like a bf16 column.
+  Each GROUP of columns follows its scales, which are laid out like a bf16 column;
+- bf12 is bf16 compressed (see `squeeze`).
 """
 
 from typing import Any  # noqa: I001

@@ -10,6 +10,7 @@ from slm_cli.decode.cpu.kernels.simd import (
     LANES, Bytes, Floats, Kernel, absolute, as_bytes, as_halves, at_least, fma, inline, keep, largest, load,
     prefetch, splat, store, total,
 )  # fmt: skip
+from slm_cli.decode.cpu.kernels.squeeze import expand
 from slm_cli.decode.cpu.kernels.tile import TILE, tile_for
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, After, Before
 
@@ -29,12 +30,9 @@ def _divide(part: int, parts: int, rows: int) -> tuple[int, int, int]:
 
 @inline
 def _areas(scratch: Floats, rows: int) -> tuple[Floats, Floats, Floats]:
-    """A thread's scratch: each row's scale and offset, a tile of sums, and rows as [group, row, GROUP]."""
-    return (
-        scratch,
-        scratch + (2 * rows // GROUP + 1) * GROUP,
-        scratch + (2 * rows // GROUP + 1 + TILE) * GROUP,
-    )
+    """A thread's scratch: each row's scale and offset, its sums, and the rows as [group, row, GROUP]."""
+    sums = scratch + (2 * rows // GROUP + 1) * GROUP
+    return scratch, sums, sums + rows * GROUP
 
 
 def feed(quantized: bool) -> Kernel:
@@ -80,42 +78,71 @@ def feed(quantized: bool) -> Kernel:
     return kernel
 
 
+@inline
+def _finish(
+    sums: Floats, rows: int, terms: Floats, panel: int, height: int, bias: Floats, after: int,
+    out: Floats, stride: int,
+) -> None:  # fmt: skip
+    """From a tile's sums to outputs. Under swiglu a panel is LANES gates and then their LANES values."""
+    gated = after == After.swiglu.value
+    column = panel * (LANES if gated else PANEL)
+    low_bias, high_bias = load(bias + column), load(bias + (column + (height if gated else LANES)))
+    for row in range(rows):
+        scale, offset, cell = terms[2 * row], terms[2 * row + 1], sums + row * GROUP
+        low, target = fma(load(cell), scale, low_bias + offset), out + (row * stride + column)
+        store(cell, fma(load(cell + LANES), scale, high_bias + offset))
+        store(target, activate(after, low, cell if gated else target))
+        if not gated:
+            store(target + LANES, activate(after, load(cell), target + LANES))
+
+
 def multiply(format: str) -> Kernel:
-    tile = tile_for(format)
-    step = PANEL * GROUP_BYTES[format]
+    squeezed = format == "bf12"
+    tile, step = tile_for("bf16" if squeezed else format), PANEL * GROUP_BYTES[format]
+    tile_step = PANEL * GROUP_BYTES["bf16"] if squeezed else step
+    tiles_fetch = tile_step // 2 if squeezed else step  # of each group; `expand` fetches the rest
     row_bytes = GROUP * (2 if format == "int8" else 4)
 
     def kernel(
         part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int, out: Floats, stride: int,
         weights: Bytes, height: int, groups: int, bias: Floats, after: int,
     ) -> None:  # fmt: skip
-        """Under swiglu a panel is LANES gates and then their LANES values."""
+        """Each panel takes laps of one tile of rows. bf12 goes a group at a time, expanded in `spare`."""
         first, rows, members = _divide(part, parts, rows)
         terms, sums, inputs = _areas(scratch + part * scratch_stride, rows)
-        gated = after == After.swiglu.value
+        spare, gated = as_bytes(inputs + rows * groups * GROUP), after == After.swiglu.value
         panels, member = (height * (1 + gated) + PANEL - 1) // PANEL, part % members
-        laps = (rows + TILE - 1) // TILE
-        size, share = groups * step, step // laps
+        laps, span = (rows + TILE - 1) // TILE, 1 if squeezed else groups
+        few, more = divmod(rows, laps)
+        # The laps fetch what comes next between them, so that memory never rests.
+        share, slowness = tiles_fetch // laps, laps * tile_step // tiles_fetch
+        distance = _AHEAD if laps == 1 else max(_AHEAD, span * step)
         for panel in range(panels * member // members, panels * (member + 1) // members):
-            w, column = weights + panel * size, panel * (LANES if gated else PANEL)
-            low_bias, high_bias = load(bias + column), load(bias + (column + (height if gated else LANES)))
-            done = 0
-            for lap in range(laps):
-                count = (rows - done) // (laps - lap)
-                # The laps over one panel fetch the next between them, so that memory never rests.
-                ahead = w + (_AHEAD if laps == 1 else size + lap * groups * share)
-                x = as_bytes(inputs) + done * row_bytes
-                tile(count, sums, groups, w, step, x, rows * row_bytes, ahead, share, laps)
-                for row in range(done, done + count):
-                    scale, offset, cell = terms[2 * row], terms[2 * row + 1], sums + (row - done) * GROUP
-                    store(cell + LANES, fma(load(cell + LANES), scale, high_bias + offset))
-                    low, target = (
-                        fma(load(cell), scale, low_bias + offset),
-                        out + ((first + row) * stride + column),
+            for group in range(groups if squeezed else 1):
+                w = weights + (panel * groups + group) * step
+                ahead, row = w + (distance + step - tiles_fetch), 0
+                if squeezed:
+                    expand(w, spare, w + distance)
+                    w = spare
+                for lap in range(laps):
+                    count, x = few + (lap < more), as_bytes(inputs) + (group * rows + row) * row_bytes
+                    cells = sums + (row * GROUP if squeezed else 0)
+                    tile(
+                        count,
+                        cells,
+                        group > 0,
+                        span,
+                        w,
+                        tile_step,
+                        x,
+                        rows * row_bytes,
+                        ahead,
+                        share,
+                        slowness,
                     )
-                    store(target, activate(after, low, cell + LANES if gated else target))
-                    if not gated:
-                        store(target + LANES, activate(after, load(cell + LANES), target + LANES))
-                done += count
+                    if group + span == groups:
+                        target = out + (first + row) * stride
+                        _finish(cells, count, terms + 2 * row, panel, height, bias, after, target, stride)
+                    ahead, row = ahead + span * share, row + count
 
     return kernel

@@ -7,7 +7,7 @@ after a moment, so nobody waits for a thread that is asleep or has lost its core
 from llvmlite import ir
 from numba import types
 
-from slm_cli.decode.cpu.kernels import simd  # noqa: I001
+from slm_cli.decode.cpu.kernels import simd
 from slm_cli.decode.cpu.kernels.simd import (
     I64,
     Kernel,

@@ -38,7 +38,8 @@ Kernel = Callable[..., None]
 
 # No exceptions and no allocation: either would need Numba's run time.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "forceinline": True}
-inline = njit(**OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True})
+_HELPER: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inline = njit(**OPTIONS, **_HELPER)
 
 
 class VectorType(types.Type):

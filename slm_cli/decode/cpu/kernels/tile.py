@@ -34,26 +34,31 @@ class _Group(NamedTuple):
 
 
 def tile_for(format: str) -> Any:
-    """`tile(count, out, groups, weights, weight_step, inputs, input_step, ahead, ahead_step, laps)`.
+    """`tile(count, out, resume, groups, weights, weight_step, inputs, input_step, ahead, ahead_step, laps)`.
 
-    It sets out[row, :PANEL] for `count` rows, at most TILE. `out` and each group of the inputs are
-    [row, GROUP]; inputs are int16 for int8 weights and floats otherwise. The steps are the bytes from
-    one group to the next. Meanwhile it prefetches from `ahead`, at 1 / `laps` of the pace of reading.
+    It sets out[row, :PANEL] for `count` rows, at most TILE, or with `resume` goes on from what is there.
+    `out` and each group of the inputs are [row, GROUP]; inputs are int16 for int8 weights and floats
+    otherwise. The steps are the bytes from one group to the next. Meanwhile it prefetches from `ahead`,
+    at 1 / `laps` of the pace of reading.
     """
     add_group = _add_int8_group if format == "int8" else _add_float_group
 
-    def emit(b: ir.IRBuilder, count: ir.Value, out: ir.Value, groups: ir.Value, *walks: ir.Value) -> None:
-        weights, weight_step, inputs, input_step, ahead, ahead_step, laps = walks
+    def emit(b: ir.IRBuilder, count: ir.Value, out: ir.Value, resume: ir.Value, *walks: ir.Value) -> None:
+        groups, weights, weight_step, inputs, input_step, ahead, ahead_step, laps = walks
         pace = b.udiv(I32(64), b.trunc(laps, I32))
         for rows in range(1, TILE + 1):
             with b.if_then(b.icmp_signed("==", count, I64(rows))):
                 (totals,) = _sums(b, FLOATS, 1, rows)
+                cells = [_at(b, out, 4 * (row * GROUP + lane)) for row in range(rows) for lane in (0, LANES)]
+                with b.if_then(resume):
+                    for total, cell in zip(totals, cells, strict=True):
+                        b.store(read(b, cell, FLOATS), total)
                 with cgutils.for_range(b, groups) as loop:
                     starts = ((weights, weight_step), (inputs, input_step), (ahead, ahead_step))
                     w, x, a = (_at(b, start, b.mul(loop.index, step)) for start, step in starts)
                     add_group(b, format, rows, _Group(w, x, a, b.zext(pace, I64)), totals)
-                for index, total in enumerate(totals):
-                    write(b, _at(b, out, 4 * (index // 2 * GROUP + index % 2 * LANES)), b.load(total))
+                for total, cell in zip(totals, cells, strict=True):
+                    write(b, cell, b.load(total))
 
     return primitive(types.void)(emit)
 
