@@ -60,8 +60,7 @@ class CpuBackend:
         wanted: list[bool] = []
         for slot, start, new, outputs in spans:
             count = len(new)
-            if not 0 <= start <= start + count <= self._cache.length:  # the kernels check no bounds
-                raise ValueError(f"positions {start} to {start + count} were not reserved")
+            self._check(start, new, outputs)
             tokens.extend(new)
             positions.extend(range(start, start + count))
             caches.extend([self._cache.addresses[slot]] * count)
@@ -76,18 +75,24 @@ class CpuBackend:
             done += self._run_head(wanted[rows], done)
         return self._logits[:outputs, : self.config.vocab_size]
 
+    def _check(self, start: int, tokens: Sequence[int], outputs: int) -> None:
+        """The kernels check no bounds."""
+        end = start + len(tokens)
+        if start < 0 or end > min(self._cache.length, self.config.block_size):
+            raise ValueError(f"positions {start} to {end} are outside the context or were not reserved")
+        if not 0 <= outputs <= len(tokens):
+            raise ValueError(f"{len(tokens)} tokens cannot have {outputs} outputs")
+        if len(tokens) and not 0 <= min(tokens) <= max(tokens) < self.config.vocab_size:
+            raise ValueError(f"tokens must lie in 0..{self.config.vocab_size - 1}")
+
     def _wire(self) -> None:
         self._wiring = Wiring(self.config, self._weights, self._cache, self._team.size)
         self._blocks = [Program(self._wiring.blocks(decoding)) for decoding in (False, True)]
         self._heads = {0: Program([self._wiring.head(self._logits)])}
 
     def _run_blocks(self, tokens: list[int], positions: list[int], caches: list[int]) -> None:
-        wiring, tables, rows = self._wiring, self._weights.tables, len(tokens)
-        stream = wiring.stream[:rows, : self.config.n_embd]
-        stream[:] = tables["embed"][tokens]
-        if "positions" in tables:
-            stream += tables["positions"][positions]
-        wiring.positions[:rows], wiring.caches[:rows] = positions, caches
+        wiring, rows = self._wiring, len(tokens)
+        wiring.tokens[:rows], wiring.positions[:rows], wiring.caches[:rows] = tokens, positions, caches
         self._team.run(self._blocks[len(set(caches)) == rows], rows)
 
     def _run_head(self, wanted: list[bool], first: int) -> int:

@@ -40,17 +40,13 @@ class Matrix(NamedTuple):
 
 
 class Weights:
-    """Matrices in panels, as stored or as int8, vectors as floats, and the tables for looking up rows.
-
-    Names have no ".weight".
-    """
+    """Matrices in panels, and the other tensors as floats, by name without ".weight". Nothing is shared."""
 
     def __init__(
         self, config: ModelConfig, tensors: Mapping[str, np.ndarray], int8: bool, team: Team
     ) -> None:
         self.matrices: dict[str, Matrix] = {}
         self.vectors: dict[str, np.ndarray] = {}
-        self.tables: dict[str, np.ndarray] = {}
         self._int8, self._team = int8, team
         table = tensor_table(config)
         self._count = count_parameters(config)
@@ -61,23 +57,22 @@ class Weights:
             tensor, short = tensors[name], name.removesuffix(".weight")
             if tensor.shape != spec.shape:  # the kernels check no bounds
                 raise ValueError(f"{name} has shape {tensor.shape}, not {spec.shape}")
-            if spec.role == "embedding":
-                self.tables[short] = tensor
-            if tensor.ndim == 1:
-                self.vectors[short] = _vector(tensor)
-            elif short == head:
-                self.matrices["head"] = self._pack(tensor, balance=_balance_head(tensor) if int8 else None)
+            if tensor.ndim == 1 or short == "positions":
+                self.vectors[short] = _vector(tensor.ravel())
+            elif short == head and int8:
+                self.matrices[short] = self._pack(tensor, balance=_balance_head(tensor))
             elif short.endswith("ffn.down") and int8:
                 up = self.matrices[short.replace("down", "up")]
                 self.matrices[short] = self._pack(tensor, balance=_balance_after(up))
-            elif spec.role != "embedding":
+            else:
                 self.matrices[short] = self._pack(tensor, gated=len(spec.parts) == 2)
             if release := getattr(tensors, "release", None):  # a checkpoint can give back its mapped pages
                 release(name)
+        self.matrices["head"] = self.matrices[head]
 
     def _pack(self, tensor: np.ndarray, gated: bool = False, balance: Balance | None = None) -> Matrix:
         name = tensor.dtype.name if tensor.dtype.name in _FORMATS else "float32"
-        tensor, stored = np.require(tensor, np.dtype(name), "A"), _FORMATS[name]
+        tensor, stored = tensor.astype(name, copy=False), _FORMATS[name]
         height, width = tensor.shape
         factors, centre = balance or (np.ones(width), np.zeros(width))
         shrink, centre, lengths = _vector(1 / factors), _vector(centre), zeros(padded(height))

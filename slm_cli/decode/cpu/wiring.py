@@ -15,14 +15,14 @@ from slm_cli.decode.cpu.weights import Weights
 class Wiring:
     """The buffers for one pass of up to `rows` tokens, and the steps that use them.
 
-    The caller fills `stream`, `positions` and `caches` (the address of each row's slot).
+    The caller fills `tokens`, `positions` and `caches` (the address of each row's slot).
     """
 
     def __init__(self, config: ModelConfig, weights: Weights, cache: Cache, threads: int) -> None:
         self.config, self.weights, self.cache = config, weights, cache
         self.rows = rows = min(threads, 8) * THREAD_ROWS
         self.length = max(cache.length, min(config.block_size, 2048))  # positions that the buffers cover
-        self.positions, self.caches = np.zeros((2, rows), np.int64)
+        self.tokens, self.positions, self.caches = np.zeros((3, rows), np.int64)
         queries, qkv = config.n_head * padded(config.head_dim), config.q_dim + 2 * config.kv_dim
         # Each has a row to spare, because kernels read whole vectors.
         self.stream, self._qkv, self._queries, self._mixed, self._hidden = (
@@ -39,6 +39,7 @@ class Wiring:
     def blocks(self, decoding: bool) -> Iterator[Step]:
         """`decoding` promises that no two rows belong to one sequence."""
         config, x, linear = self.config, self.stream, self._linear
+        yield self._embedding()
         for layer in range(config.n_layer):
             block = f"blocks.{layer}."
             yield linear(block + "attn.qkv", x, self._qkv, norm=block + "attn_norm")
@@ -49,6 +50,15 @@ class Wiring:
 
     def head(self, logits: np.ndarray) -> Step:
         return self._linear("head", self.stream, logits, norm="final_norm")
+
+    def _embedding(self) -> Step:
+        table, learned = self.weights.matrices["embed"], self.config.positions == "learned"
+        look_up = (
+            kernel("embedding.look_up", table.format), *self._scratch, self.stream, self.stream.shape[1],
+            self.tokens, table.data, table.width, table.shrink, table.centre,
+            self.positions, self._vector("positions"), table.width * learned,
+        )  # fmt: skip
+        return Step(look_up)
 
     def _linear(
         self, name: str, source: np.ndarray, out: np.ndarray, norm: str = "", after: str = "none"

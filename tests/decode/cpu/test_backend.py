@@ -148,7 +148,7 @@ def test_what_would_read_or_write_out_of_bounds_is_refused():
     backend.reserve(1, 10)
     with pytest.raises(ValueError, match="not reserved"):
         backend.forward([Span(0, 1000, [1])])
-    with pytest.raises(IndexError):
+    with pytest.raises(ValueError, match="tokens must lie"):
         backend.forward([Span(0, 0, [config.vocab_size])])
     with pytest.raises(IndexError):
         backend.forward([Span(1, 0, [1])])
