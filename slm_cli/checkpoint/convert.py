@@ -1,6 +1,7 @@
 """`slm convert`: choose what to write, write it aside, read it back, and only then move it in place."""
 
 import logging
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from slm_cli.checkpoint.copying import copy_state_dict
 from slm_cli.checkpoint.export.originals import ORIGINALS, original_entries
 from slm_cli.checkpoint.history import optimizer_state
 from slm_cli.checkpoint.layouts import NATIVE
-from slm_cli.checkpoint.locate import TORCH_ENDINGS, Place, locate, read_place
+from slm_cli.checkpoint.locate import RUN_FILES, TORCH_ENDINGS, Place, locate, read_place
 from slm_cli.checkpoint.native import describe, is_native, tokenizer_tensor, write_native
 from slm_cli.checkpoint.open import Checkpoint, identify, open_checkpoint, verify
 from slm_cli.checkpoint.problems import ReadBackFailed, UnknownModel
@@ -23,6 +24,7 @@ from slm_cli.checkpoint.vocabulary import NoTokenizer
 from slm_cli.checkpoint.weights import exported
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import atomic
+from slm_cli.paths import user_path
 from slm_cli.text.subword import SentencePiece
 from slm_cli.text.tokenizer import Tokenizer
 
@@ -30,8 +32,13 @@ log = logging.getLogger(__name__)
 
 _CONTAINERS = dict.fromkeys(TORCH_ENDINGS, ".pt") | {".safetensors": ".safetensors", ".gguf": ".gguf"}
 _FOLDER = "no ending"
-_TARGETS = {"slm": (".safetensors", ".pt"), "hf": (_FOLDER,), "gguf": (".gguf",)} | dict.fromkeys(
-    ORIGINALS, (".pt",)
+_TARGETS = {"slm": (".safetensors", ".pt"), "hf": (_FOLDER,), "gguf": (".gguf",)}
+_TARGETS |= dict.fromkeys(ORIGINALS, (".pt",))
+_STAGED = ".slm-new-model"
+_OLD_MODEL = (  # what a loader would prefer to the new files, or mix with them
+    *("model.safetensors.index.json", "model.safetensors", "model-*-of-*.safetensors"),
+    *("pytorch_model.bin.index.json", "pytorch_model.bin", "pytorch_model-*-of-*.bin"),
+    *("chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
 )
 
 
@@ -53,15 +60,9 @@ def convert(
     contents = read_place(place)
     verify(contents)
     floats = dtype_named(dtype) if dtype in FLOATS else None
-    pt_to_pt = (
-        container == ".pt" and contents.format.startswith("torch") and Path(ckpt).expanduser().is_file()
-    )
-    if (
-        to
-        or is_native(contents)
-        or container in (_FOLDER, ".gguf")
-        or ((tokenizer or settings) and not pt_to_pt)
-    ):
+    pt_to_pt = container == ".pt" and contents.format.startswith("torch") and user_path(ckpt).is_file()
+    is_export = to or is_native(contents) or container in (_FOLDER, ".gguf")
+    if is_export or ((tokenizer or settings) and not pt_to_pt):
         checkpoint: Checkpoint | None = identify(place, contents, settings)
     else:
         checkpoint = None if pt_to_pt else _if_described(place, contents, lenient=weights_only)
@@ -111,6 +112,8 @@ def _check_free(dst: Path, as_folder: bool, force: bool) -> None:
         raise SlmError(
             f"{dst} is a {'file' if as_folder else 'folder'}, and is in the way. Give another name."
         )
+    if as_folder and any((dst / name).exists() for name in RUN_FILES):
+        raise SlmError(f"{dst} is a run folder, and would still open as that run. Give another name.")
     if dst.exists() and not force and (not as_folder or any(dst.iterdir())):
         raise SlmError(f"{dst} exists. Give another name, or add --force to replace it.")
 
@@ -166,20 +169,23 @@ def _write_original(dst: Path, checkpoint: Checkpoint, to: str, dtype: np.dtype 
 def _write_folder(dst: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> None:
     from slm_cli.checkpoint.export.hf import write_hf
 
-    if not dst.exists():
-        with atomic(dst) as draft:
-            draft.mkdir()
-            _read_back(draft, checkpoint, write_hf(draft, checkpoint, dtype))
-        return
-    with atomic(dst / "config.json") as draft:  # the folder's other files are the user's, and stay
-        _read_back(draft.parent, checkpoint, write_hf(draft.parent, checkpoint, dtype))
-        for outdated in (
-            "chat_template.jinja",
-            "special_tokens_map.json",
-        ):  # these would override the new ones
-            (dst / outdated).unlink(missing_ok=True)
-        for file in set(draft.parent.iterdir()) - {draft}:
-            file.replace(dst / file.name)
+    staged = dst / _STAGED if dst.exists() else dst
+    shutil.rmtree(dst / _STAGED, ignore_errors=True)  # left by an interrupted run
+    with atomic(staged) as draft:
+        draft.mkdir()
+        _read_back(draft, checkpoint, write_hf(draft, checkpoint, dtype))
+    if staged != dst:
+        _replace_model(dst, staged)
+
+
+def _replace_model(folder: Path, new: Path) -> None:
+    """The old weights go first and the new ones come last, so that in between nothing loads the folder."""
+    for pattern in _OLD_MODEL:  # its other files are the user's, and stay
+        for file in sorted(folder.glob(pattern)):
+            file.unlink()
+    for file in sorted(new.iterdir(), key=lambda file: file.suffix == ".safetensors"):
+        file.replace(folder / file.name)
+    new.rmdir()
 
 
 def _read_back(path: Path, source: Checkpoint, config: ModelConfig) -> None:

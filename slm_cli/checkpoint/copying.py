@@ -69,7 +69,7 @@ def _copy_everything(contents: Contents, path: Path, recast: dict[str, np.ndarra
     state = root = load_allowed(contents.path)
     _strip_everywhere(contents.path, root)
     for key in contents.location:
-        state = (state if isinstance(state, dict) else vars(state))[key]
+        state = (state if isinstance(state, dict | list | tuple) else vars(state))[key]
     tensors = {id(array): as_tensor(array) for array in recast.values()}
     state.update({name: tensors[id(array)] for name, array in recast.items() if is_float(array.dtype)})
     save(path, root)

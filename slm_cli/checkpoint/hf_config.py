@@ -15,11 +15,12 @@ _CLASSES = {
     "apertus": "ApertusForCausalLM",
 }
 _ACTIVATIONS = {  # the first name of each is the one written
-    "gelu_tanh": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "gelu_tanh": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_tanh"),
     "gelu": ("gelu",),
-    "swiglu": ("silu", "swish"),
-    "relu2": ("relu2",),
+    "swiglu": ("silu", "swish", "swiglu"),
+    "relu2": ("relu2", "relu^2", "relu_squared", "squared_relu"),
 }
+_ACTIVATION_KEYS = ("activation", "activation_function", "hidden_act", "act_fn")
 # fmt: off
 _LLAMA_DEFAULTS = {
     "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
@@ -55,15 +56,32 @@ def read_hf_config(origin: object, stored: Mapping[str, Any]) -> tuple[Layout, d
     activation = next((ours for ours in choices if config[key] in _ACTIVATIONS[str(ours)]), None)
     if activation is None:
         features.append(f"the activation {key} = {config[key]!r}")
-    if features:
-        raise SlmError(
-            f"{origin} asks for {' and '.join(features)}, which slm cannot compute exactly. "
-            "Run this model with transformers."
-        )
+    if bool(config.get("attention_bias")) != bool(config.get("mlp_bias")):
+        features.append("only one of attention_bias and mlp_bias")
+    _refuse(origin, features, "transformers")
     if isinstance(rope := config.get("rope_parameters"), dict):
         config["rope_theta"] = rope.get("rope_theta", config.get("rope_theta"))
     biases = dict.fromkeys(("qkv_bias", "bias"), layout is GPT2 or bool(config.get("attention_bias")))
     return layout, config | biases | {"activation": activation}
+
+
+def check_features(origin: object, layout: Layout, config: Mapping[Any, Any]) -> None:
+    """A fork of a script keeps its tensor names, and says what it changed in words borrowed from here."""
+    spellings = _ACTIVATIONS.get(str(layout.traits.get("activation")), ())
+    activations = [
+        f"the activation {key} = {name!r}"
+        for key in _ACTIVATION_KEYS
+        if isinstance(name := config.get(key), str) and name.lower() not in spellings
+    ]
+    _refuse(origin, [*_unsupported(config), *activations], "the code that trained it")
+
+
+def _refuse(origin: object, features: list[str], runner: str) -> None:
+    if features:
+        raise SlmError(
+            f"{origin} asks for {' and '.join(features)}, which slm cannot compute exactly. "
+            f"Run this model with {runner}."
+        )
 
 
 def _activation_key(layout: Layout) -> str:
@@ -84,8 +102,6 @@ def _unsupported(config: Mapping[str, Any]) -> Iterator[str]:
     window = config.get("use_sliding_window", config.get("sliding_window"))
     if window or "sliding" in str(config.get("layer_types")):
         yield "a sliding window (sliding_window, use_sliding_window or layer_types)"
-    if bool(config.get("attention_bias")) != bool(config.get("mlp_bias")):
-        yield "only one of attention_bias and mlp_bias"
     if not config.get("scale_attn_weights", True):
         yield "scale_attn_weights = false"
     flags = (
@@ -93,6 +109,7 @@ def _unsupported(config: Mapping[str, Any]) -> Iterator[str]:
         "add_cross_attention",
         "quantization_config",
         "rope_interleaved",
+        "use_scaled_rope",
     )
     yield from (flag for flag in flags if config.get(flag))
 

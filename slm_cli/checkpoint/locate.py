@@ -12,8 +12,10 @@ from slm_cli.checkpoint.containers.safetensors import read_safetensors
 from slm_cli.checkpoint.containers.torch_files import LEGACY_MAGIC, read_torch
 from slm_cli.checkpoint.problems import DamagedCheckpoint, listed
 from slm_cli.errors import SlmError, UsageError
+from slm_cli.paths import user_path
 
 TORCH_ENDINGS = (".pt", ".pth", ".ckpt")
+RUN_FILES = ("best.safetensors", "latest.safetensors")
 _ENDINGS = (*TORCH_ENDINGS, ".safetensors", ".bin", ".gguf")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HF_FILES = (
@@ -23,7 +25,7 @@ _HF_FILES = (
     "pytorch_model.bin.index.json",
 )
 _FOLDER_FILES = (
-    *("best.safetensors", "latest.safetensors"),  # a run
+    *RUN_FILES,
     *_HF_FILES,
     *("model.pt", "best.pt", "best/model.pt", "latest/model.pt", "ckpt.pt"),  # CyberSLM, nanoGPT, llama2.c
 )
@@ -49,7 +51,7 @@ class Place:
 def locate(ckpt: str | Path) -> Place:
     if not ckpt:  # an unset shell variable, which Path would take for the working directory
         raise UsageError("The checkpoint's name is empty. Give a run folder, a file or a hub id.")
-    path = Path(ckpt).expanduser()
+    path = user_path(ckpt)
     if path.is_dir():
         path = _weights_in(path) or path
     if path.is_dir():

@@ -9,7 +9,7 @@ from slm_cli.arch.config import parse_settings
 from slm_cli.arch.zoo import PRESETS
 from slm_cli.checkpoint.containers.contents import Contents, read_json
 from slm_cli.checkpoint.containers.torch_files import nested_dicts
-from slm_cli.checkpoint.hf_config import read_hf_config
+from slm_cli.checkpoint.hf_config import check_features, read_hf_config
 from slm_cli.checkpoint.layouts import CYBERSLM, HF_LAYOUTS, SMOLGPT, Layout
 from slm_cli.checkpoint.locate import Place
 from slm_cli.errors import SlmError
@@ -71,11 +71,12 @@ def _best_record(layout: Layout, origin: str, root: Mapping[Any, Any]) -> Stated
     settings = _translated(layout, record)
     if not settings:
         return Stated(layout)
+    check_features(origin, layout, record)
     return Stated(layout, _parsed(origin, _defaults(layout, location, record) | settings), record)
 
 
 def _translated(layout: Layout, record: Mapping[Any, Any]) -> dict[str, Any]:
-    names = [(name, name) for name in _OUR_NAMES]
+    names = [("rope_theta", "rope_base"), *((name, name) for name in _OUR_NAMES)]
     names += [(ours, name) for ours, theirs in layout.keys.items() for name in theirs.split()]
     return {ours: record[theirs] for ours, theirs in names if record.get(theirs) is not None}
 

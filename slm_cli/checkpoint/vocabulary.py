@@ -1,6 +1,7 @@
 """Which tokenizer a checkpoint goes with: the one given, the one inside, one beside it, or GPT-2's."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -63,7 +64,7 @@ class Vocabulary:
         if self.layout in HF_LAYOUTS and (merges := self.place.find("merges.txt")):
             yield merges
         if file:
-            above = file.absolute().parent.parent
+            above = Path(os.path.normpath(file.absolute())).parent.parent  # of ../ckpt.pt too
             others = (*_FILES, f"data/{self.training.get('dataset')}/meta.pkl", f"data/tok{self.size}.model")
             for name in others:
                 with suppress(OSError, ValueError):  # the data set's name need not be a valid path

@@ -3,14 +3,15 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from slm_cli.cli import decoding as shared
-from slm_cli.cli.decoding import DEFAULT
-from slm_cli.cli.options import Ckpt, Device, Json, ModelSettings, TokenizerName
+from slm_cli.cli.options import Json
 from slm_cli.cli.output import notice
+from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError
 
 if TYPE_CHECKING:
@@ -22,40 +23,24 @@ _HELP = "/reset starts over. Ctrl-C stops a reply. /exit or Ctrl-D leaves."
 
 
 @commands.command(epilog='Example: slm chat --ckpt HuggingFaceTB/SmolLM2-135M-Instruct --system "Be brief."')
+@shared.with_options(load=shared.model_options, sampling=partial(shared.sampling_options, max_new_tokens=512))
 def chat(
-    context: typer.Context,
-    ckpt: Ckpt,
+    *,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this, then exit.")] = None,
-    max_new_tokens: shared.MaxNewTokens = 2 * DEFAULT.max_new_tokens,
-    temperature: shared.Temperature = DEFAULT.temperature,
-    top_k: shared.TopK = DEFAULT.top_k,
-    top_p: shared.TopP = DEFAULT.top_p,
-    min_p: shared.MinP = DEFAULT.min_p,
-    repetition_penalty: shared.Penalty = DEFAULT.repetition_penalty,
-    seed: shared.Seed = None,
-    stop: shared.Stop = None,
-    ignore_eos: shared.IgnoreEos = False,
-    num_samples: shared.NumSamples = 1,
-    tokenizer: TokenizerName = None,
-    settings: ModelSettings = None,
-    quantize: shared.Quantize = None,
-    backend: shared.Backend = "auto",
-    device: Device = "auto",
-    threads: shared.Threads = None,
+    load: shared.Loader,
     compile: shared.Compile = False,
-    logprobs: shared.Logprobs = False,
+    sampling: Sampling,
     json: Json = False,
 ) -> None:
     """Talk to a model. When input is piped, each line is a turn."""
     from slm_cli.decode.chat import Conversation
 
-    sampling = shared.sampling_from(context.params)
-    engine = shared.engine_from(context.params)
+    engine = load(compile)
     conversation = Conversation(engine, [] if system is None else [{"role": "system", "content": system}])
     if not engine.tokenizer.chat_template:
         notice("This model has no chat template. Unless it was tuned on conversations, expect poor replies.")
-    show = shared.print_completions if json or logprobs else _print_reply
+    show = shared.print_completions if json or sampling.logprobs else _print_reply
     interactive = prompt is None and sys.stdin.isatty()
     for text in [prompt] if prompt is not None else _typed() if interactive else _piped():
         command = text.strip() if prompt is None else None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from slm_cli.cli.data import count_option
 from slm_cli.cli.options import (
     CKPT_HELP,
     Json,
@@ -16,8 +17,9 @@ from slm_cli.cli.options import (
     parse_assignments,
 )
 from slm_cli.cli.output import print_json, print_table, printable
-from slm_cli.errors import SlmError, UsageError, suggest
-from slm_cli.numbers import parse_count, short_bytes, short_count
+from slm_cli.errors import SlmError, suggest
+from slm_cli.numbers import short_bytes, short_count
+from slm_cli.paths import user_path
 
 if TYPE_CHECKING:
     from slm_cli.checkpoint.report import Report
@@ -39,10 +41,7 @@ def count_params(
     as_json: Json = False,
 ) -> None:
     """Count a model's parameters, by component. Tied weights count once."""
-    try:
-        limit = None if most is None else parse_count(most)
-    except ValueError as error:
-        raise UsageError(f"--max: {error}.") from None
+    limit = None if most is None else count_option("--max", most, least=0)
     components = _components(model, assignments)
     total = sum(components.values())
     if as_json:
@@ -116,13 +115,9 @@ def _facts(report: "Report", verified: bool) -> Iterator[tuple[str, str]]:
     yield from (("tied", " = ".join(names)) for names in report.tied)
     yield "prefixes", " ".join(report.prefixes)
     if tokenizer := report.tokenizer:
-        extras = ", inside the file" * tokenizer["embedded"] + ", chat template" * bool(
-            tokenizer["chat_template"]
-        )
-        yield (
-            "tokenizer",
-            f"{tokenizer['kind']}, {tokenizer['size']:,} tokens, {tokenizer['digest'][:8]}{extras}",
-        )
+        facts = [tokenizer["kind"], f"{tokenizer['size']:,} tokens", tokenizer["digest"][:8]]
+        facts += ["inside the file"] * tokenizer["embedded"]
+        yield "tokenizer", ", ".join(facts + ["chat template"] * bool(tokenizer["chat_template"]))
     yield "step", "" if report.step is None else f"{report.step:,}"
     yield from ((name.replace("_", " "), f"{loss:.4f}") for name, loss in report.losses.items())
     yield "optimizer", report.optimizer or "none"
@@ -167,7 +162,7 @@ def convert(
     """Strip wrapper prefixes, change container, or export to transformers or llama.cpp."""
     from slm_cli.checkpoint.convert import convert as write
 
-    dst, settings = dst.expanduser(), model_settings(assignments)
+    dst, settings = user_path(dst), model_settings(assignments)
     kind = write(
         ckpt,
         dst,

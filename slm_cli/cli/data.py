@@ -10,6 +10,7 @@ from slm_cli.cli.output import print_json, printable, progress_bar
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import atomic
 from slm_cli.numbers import parse_count
+from slm_cli.paths import user_path
 
 commands = typer.Typer()
 
@@ -41,7 +42,7 @@ def prepare(
     from slm_cli.data.sources import Source
     from slm_cli.text.vocabularies import load_tokenizer
 
-    limit = None if max_tokens is None else _count("--max-tokens", max_tokens)
+    limit = None if max_tokens is None else count_option("--max-tokens", max_tokens)
     source = Source(src, text_field, encoding)
     vocabulary = (
         load_tokenizer(tokenizer) if tokenizer else prepared_tokenizer(source) or load_tokenizer("gpt2")
@@ -81,27 +82,26 @@ def train_tokenizer(
     from slm_cli.data.sources import Source
     from slm_cli.data.vocabulary import train_tokenizer
 
-    size, out = _count("--vocab-size", vocab_size), out.expanduser()
+    size, out = count_option("--vocab-size", vocab_size), user_path(out)
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder. Name a file, such as {out / 'tokenizer.model'}.")
     with progress_bar() as progress:
         tokenizer = train_tokenizer(Source(src, text_field, encoding), size, progress)
-    if (
-        out.exists()
-        and not force
-        and (out.stat().st_size != len(tokenizer.data) or out.read_bytes() != tokenizer.data)
-    ):
+    model = tokenizer.data
+    is_same = out.is_file() and out.stat().st_size == len(model) and out.read_bytes() == model
+    if out.exists() and not (force or is_same):
         raise SlmError(f"{out} exists, and models may depend on it. Choose another --out, or add --force.")
     with atomic(out) as draft:
-        draft.write_bytes(tokenizer.data)
+        draft.write_bytes(model)
     print(printable(f"{out}: {tokenizer.size:,} pieces"))
 
 
-def _count(option: str, text: str) -> int:
+def count_option(option: str, text: str, least: int = 1) -> int:
+    """A number typed as 32000, 32k or 1e6."""
     try:
         count = parse_count(text)
     except ValueError as error:
         raise UsageError(f"{option}: {error}.") from None
-    if count < 1:
-        raise UsageError(f"{option} must be at least 1, not {text}.")
+    if count < least:
+        raise UsageError(f"{option} must be at least {least}, not {text}.")
     return count

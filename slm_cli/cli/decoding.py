@@ -1,13 +1,14 @@
 """The options and the output that generate, chat and eval share."""
 
 import sys
-from collections.abc import Iterable
-from dataclasses import fields
+from collections.abc import Callable, Iterable
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from slm_cli.cli.options import model_settings
+from slm_cli.cli.options import Ckpt, Device, ModelSettings, TokenizerName, model_settings
 from slm_cli.cli.output import print_json, printable
 from slm_cli.decode.settings import BackendName, Quantization, Sampling
 
@@ -15,44 +16,101 @@ if TYPE_CHECKING:
     from slm_cli.decode.engine import Engine
     from slm_cli.decode.job import Completion
 
-DEFAULT = Sampling()
-
-MaxNewTokens = Annotated[int, typer.Option(metavar="N", help="The most tokens to write.")]
-Temperature = Annotated[float, typer.Option(metavar="T", help="Lower is more predictable; 0 is greedy.")]
-TopK = Annotated[int, typer.Option(metavar="K", help="Draw from the K likeliest tokens; 0 is all.")]
-TopP = Annotated[float, typer.Option(metavar="P", help="Draw from the fewest tokens whose mass reaches P.")]
-MinP = Annotated[
-    float, typer.Option(metavar="P", help="Skip tokens below P times the best one's probability.")
-]
-Penalty = Annotated[float, typer.Option(metavar="R", help="Above 1, discourages tokens already seen.")]
-Seed = Annotated[int | None, typer.Option(metavar="N", help="Makes the output repeatable.")]
-Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop before this text. Repeatable.")]
-NumSamples = Annotated[int, typer.Option(metavar="N", help="Completions of each prompt.")]
-IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")]
-Logprobs = Annotated[
-    bool, typer.Option("--logprobs", help="Add each token's log-probability. Implies --json.")
-]
-
-Backend = Annotated[BackendName, typer.Option(help="auto is cuda-graph on a GPU, else the CPU kernels.")]
-Quantize = Annotated[
-    Quantization | None, typer.Option(help="Faster and smaller on a CPU, slightly less exact.")
-]
-Threads = Annotated[int | None, typer.Option(metavar="N", help="CPU threads. All usable cores by default.")]
+Command = Callable[..., None]
+Loader = Callable[..., "Engine"]
 Compile = Annotated[bool, typer.Option("--compile", help="On a GPU: start a minute later, then run faster.")]
 
 
-def sampling_from(params: dict[str, Any]) -> Sampling:
-    """From a command's parameters, which are named after the fields."""
-    return Sampling(**{field.name: params[field.name] for field in fields(Sampling) if field.name in params})
+def with_options(**groups: Callable[..., object]) -> Callable[[Command], Command]:
+    """Put a function's options in place of the command's parameter of that name, which gets its result."""
+
+    def decorate(command: Command) -> Command:
+        members = {name: signature(group).parameters for name, group in groups.items()}
+
+        @wraps(command)
+        def run(**values: Any) -> None:
+            for name, group in groups.items():
+                values[name] = group(**{option: values.pop(option) for option in members[name]})
+            command(**values)
+
+        options = [
+            option.replace(kind=Parameter.KEYWORD_ONLY)
+            for name, own in signature(command).parameters.items()
+            for option in members.get(name, {name: own}).values()
+        ]
+        run.__annotations__ = {option.name: option.annotation for option in options}
+        run.__signature__ = Signature(options)  # type: ignore[attr-defined]
+        return run
+
+    return decorate
 
 
-def engine_from(params: dict[str, Any]) -> "Engine":
-    """From a command's parameters, which are named after those of `load`."""
-    from slm_cli.api import load
+def model_options(
+    ckpt: Ckpt,
+    tokenizer: TokenizerName = None,
+    assignments: ModelSettings = None,
+    quantize: Annotated[
+        Quantization | None, typer.Option(help="Faster and smaller on a CPU, slightly less exact.")
+    ] = None,
+    backend: Annotated[
+        BackendName, typer.Option(help="auto is cuda-graph on a GPU, else the CPU kernels.")
+    ] = "auto",
+    device: Device = "auto",
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", help="CPU threads. All usable cores by default.")
+    ] = None,
+) -> Loader:
+    """The model is loaded when the result is called, so that a command can check its other inputs first."""
 
-    names = ("tokenizer", "backend", "device", "quantize", "threads", "compile")
-    options = {name: params[name] for name in names if name in params}
-    return load(params["ckpt"], settings=model_settings(params["settings"]), **options).engine
+    def engine(compile: bool = False) -> "Engine":
+        from slm_cli.api import load
+
+        return load(
+            ckpt,
+            tokenizer=tokenizer,
+            settings=model_settings(assignments),
+            backend=backend,
+            device=device,
+            quantize=quantize,
+            threads=threads,
+            compile=compile,
+        ).engine
+
+    return engine
+
+
+def sampling_options(
+    max_new_tokens: Annotated[
+        int, typer.Option(metavar="N", help="The most tokens to write.")
+    ] = Sampling.max_new_tokens,
+    temperature: Annotated[
+        float, typer.Option(metavar="T", help="Lower is more predictable; 0 is greedy.")
+    ] = Sampling.temperature,
+    top_k: Annotated[
+        int, typer.Option(metavar="K", help="Draw from the K likeliest tokens; 0 is all.")
+    ] = Sampling.top_k,
+    top_p: Annotated[
+        float, typer.Option(metavar="P", help="Draw from the fewest tokens whose mass reaches P.")
+    ] = Sampling.top_p,
+    min_p: Annotated[
+        float, typer.Option(metavar="P", help="Skip tokens below P times the best one's probability.")
+    ] = Sampling.min_p,
+    repetition_penalty: Annotated[
+        float, typer.Option(metavar="R", help="Above 1, discourages tokens already seen.")
+    ] = Sampling.repetition_penalty,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes the output repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Stop before this text. Repeatable.")
+    ] = None,
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")
+    ] = False,
+    num_samples: Annotated[int, typer.Option(metavar="N", help="Completions of each prompt.")] = 1,
+    logprobs: Annotated[
+        bool, typer.Option("--logprobs", help="Add each token's log-probability. Implies --json.")
+    ] = False,
+) -> Sampling:
+    return Sampling(**locals())  # the options are named after its fields
 
 
 def write(text: str) -> None:

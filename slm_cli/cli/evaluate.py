@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from slm_cli.cli import decoding as shared
-from slm_cli.cli.options import Ckpt, Device, Encoding, Json, ModelSettings, TextField, TokenizerName
+from slm_cli.cli.data import count_option
+from slm_cli.cli.options import Encoding, Json, TextField
 from slm_cli.cli.output import notice, print_json, print_table, progress_bar
 from slm_cli.errors import UsageError
 
@@ -15,9 +16,9 @@ commands = typer.Typer()
 
 
 @commands.command("eval", epilog="Example: slm eval --ckpt runs/quickstart --data held-out.txt")
+@shared.with_options(load=shared.model_options)
 def evaluate(
-    command: typer.Context,
-    ckpt: Ckpt,
+    load: shared.Loader,
     data: Annotated[
         str | None,
         typer.Option(metavar="SRC", help="Text to score. Of conversations, only the replies count."),
@@ -30,19 +31,14 @@ def evaluate(
         int | None, typer.Option(metavar="N", help="Tokens in a window. The model's context, up to 8192.")
     ] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=2, help="Score only the first N tokens of --data.")
+        str | None, typer.Option(metavar="N", help="Score only the first N tokens of --data, such as 50k.")
     ] = None,
     text_field: TextField = "text",
     encoding: Encoding = "utf-8",
-    tokenizer: TokenizerName = None,
-    settings: ModelSettings = None,
-    quantize: shared.Quantize = None,
-    backend: shared.Backend = "auto",
-    device: Device = "auto",
-    threads: shared.Threads = None,
     json: Json = False,
 ) -> None:
     """Measure a model's loss on text, or its accuracy on multiple-choice questions."""
+    limit = None if max_tokens is None else count_option("--max-tokens", max_tokens, least=2)
     with progress_bar() as progress:
         if data is not None and choices is None:
             from slm_cli.data.prepare import prepare
@@ -50,17 +46,16 @@ def evaluate(
             from slm_cli.evaluate.text import evaluate_text
 
             source = Source(data, text_field, encoding)
-            engine = shared.engine_from(command.params)
-            corpus = prepare(source, engine.tokenizer, max_tokens=max_tokens, progress=progress)
-            notice(f"Scoring {source}: {corpus.summary}.")
-            scores = asdict(evaluate_text(engine, corpus, context, max_tokens, progress))
+            engine = load()
+            corpus = prepare(source, engine.tokenizer, max_tokens=limit, progress=progress)
+            corpus, part = (corpus.held_out, "the val files of ") if corpus.held_out else (corpus, "")
+            notice(f"Scoring {part}{source}: {corpus.summary}.")
+            scores = asdict(evaluate_text(engine, corpus, context, limit, progress))
         elif choices is not None and data is None:
             from slm_cli.evaluate.choices import evaluate_choices, read_questions
 
             questions = read_questions(choices, encoding)
-            scores = asdict(
-                evaluate_choices(shared.engine_from(command.params), questions, context, progress)
-            )
+            scores = asdict(evaluate_choices(load(), questions, context, progress))
         else:
             raise UsageError("Give either --data SRC, to score text, or --choices FILE, to score answers.")
     if json:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from slm_cli.cli import decoding as shared
-from slm_cli.cli.decoding import DEFAULT
-from slm_cli.cli.options import Ckpt, Device, Encoding, Json, ModelSettings, TokenizerName
+from slm_cli.cli.options import Encoding, Json
 from slm_cli.cli.output import notice
+from slm_cli.decode.settings import Sampling
 from slm_cli.errors import UsageError
 
 if TYPE_CHECKING:
@@ -21,36 +21,20 @@ commands = typer.Typer()
 
 
 @commands.command(epilog='Example: slm generate --ckpt runs/quickstart --prompt "def " --top-p 0.9')
+@shared.with_options(load=shared.model_options, sampling=shared.sampling_options)
 def generate(
-    context: typer.Context,
-    ckpt: Ckpt,
+    *,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
     prompts_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help='JSONL with "prompt", or one prompt per line.')
     ] = None,
-    max_new_tokens: shared.MaxNewTokens = DEFAULT.max_new_tokens,
-    temperature: shared.Temperature = DEFAULT.temperature,
-    top_k: shared.TopK = DEFAULT.top_k,
-    top_p: shared.TopP = DEFAULT.top_p,
-    min_p: shared.MinP = DEFAULT.min_p,
-    repetition_penalty: shared.Penalty = DEFAULT.repetition_penalty,
-    seed: shared.Seed = None,
-    stop: shared.Stop = None,
-    ignore_eos: shared.IgnoreEos = False,
-    num_samples: shared.NumSamples = 1,
-    tokenizer: TokenizerName = None,
-    settings: ModelSettings = None,
     encoding: Encoding = "utf-8",
-    quantize: shared.Quantize = None,
-    backend: shared.Backend = "auto",
-    device: Device = "auto",
-    threads: shared.Threads = None,
+    load: shared.Loader,
     compile: shared.Compile = False,
-    logprobs: shared.Logprobs = False,
+    sampling: Sampling,
     json: Json = False,
 ) -> None:
     """Continue a prompt, or many at once."""
-    sampling = shared.sampling_from(context.params)
     prompts = [prompt or ""]
     if prompts_file is not None:
         if prompt is not None:
@@ -58,11 +42,11 @@ def generate(
         from slm_cli.decode.prompts import read_prompts
 
         prompts = read_prompts(prompts_file, encoding)
-    events = shared.engine_from(context.params).stream(prompts, sampling)
-    if json or logprobs:
+    events = load(compile).stream(prompts, sampling)
+    if json or sampling.logprobs:
         shared.print_completions(events)
     else:
-        _print_text(events, (text for text in prompts for _ in range(num_samples)))
+        _print_text(events, (text for text in prompts for _ in range(sampling.num_samples)))
 
 
 def _print_text(events: Iterable["str | Completion"], prompts: Iterable[str]) -> None:

@@ -11,7 +11,8 @@ from typing import TypeVar, cast
 import numpy as np
 
 from slm_cli.data.corpus import ENDS, TARGETS, TOKENS, id_type
-from slm_cli.data.documents import Conversation, Document, Reader
+from slm_cli.data.documents import Document, Reader
+from slm_cli.data.records import Conversation
 from slm_cli.data.rows import MAX_ROW_CHARS
 from slm_cli.errors import SlmError
 from slm_cli.machine import usable_cpus

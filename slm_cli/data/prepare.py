@@ -13,6 +13,7 @@ from slm_cli.data.sources import MANIFEST, Source, hash_values
 from slm_cli.data.token_files import copy_token_files, open_token_files, token_files_tokenizer
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import atomic, cache_dir, clear_partials
+from slm_cli.paths import user_path
 from slm_cli.progress import Progress, silent
 from slm_cli.text.chat import default_template
 from slm_cli.text.tokenizer import Tokenizer
@@ -43,7 +44,7 @@ def prepare(
 
     settings = (tokenizer.digest, tokenizer.bos_id, tokenizer.eos_id, _template(tokenizer))
     key = hash_values(FORMAT_VERSION, source.fingerprint(progress), settings)
-    folder = out.expanduser().resolve() if out else cache_dir() / "data" / key
+    folder = user_path(out).resolve() if out else cache_dir() / "data" / key
     if (corpus := _reusable(folder, key, max_tokens)) is None:
         with only_writer(folder):
             if (corpus := _reusable(folder, key, max_tokens)) is None:  # unless another rank just wrote it
@@ -79,7 +80,9 @@ def only_writer(path: Path) -> Iterator[None]:
 
 
 def _template(tokenizer: Tokenizer) -> str | None:
-    return tokenizer.chat_template or (None if tokenizer.eos_id is None else default_template(tokenizer))
+    with suppress(SlmError):  # a vocabulary that cannot chat can still read plain text
+        return tokenizer.chat_template or default_template(tokenizer)
+    return None
 
 
 def _reusable(folder: Path, key: str, max_tokens: int | None) -> Corpus | None:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from slm_cli.errors import SlmError, UsageError
+from slm_cli.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +28,6 @@ MAX_JSON_ARRAY_CHARS = 200 * 10**6
 _BLOCK_CHARS = 1 << 18
 _TITLE_LINES = 10  # how far down a CSV header may stand
 _UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-
-
-def json_rows(path: Path, encoding: str = "utf-8") -> Iterator[tuple[int, Row]]:
-    """Each object of a JSONL file, or of a JSON array, with its line or position."""
-    return InputFile(path, encoding).json_rows()
 
 
 def ending(path: Path) -> str:
@@ -59,7 +55,7 @@ class InputFile:
     """A file, perhaps compressed. As text it loses its byte-order mark, and every line ends in \\n."""
 
     def __init__(self, path: Path, encoding: str = "utf-8") -> None:
-        self.path, self.encoding = Path(path).expanduser(), check_encoding(encoding)
+        self.path, self.encoding = user_path(path), check_encoding(encoding)
         self.unit = "line"
         """What the numbers given with rows count."""
         self._raw: IO[bytes] | None = None
@@ -103,7 +99,7 @@ class InputFile:
             is_first = False
 
     def csv_rows(self, wanted: Collection[str]) -> Iterator[tuple[int, Row]]:
-        """The header is the first line that names a `wanted` field, whatever its delimiter."""
+        """The header is the first line below any titles, whatever its delimiter. It has a `wanted` name."""
         lines = (line for _, line in self.lines())
         top = list(islice(lines, _TITLE_LINES))
         if not "".join(top).strip():
@@ -221,10 +217,22 @@ class InputFile:
         delimiters = "\t,;|" if ending(self.path) == ".tsv" else ",;\t|"
         for skipped, line in enumerate(top):
             for delimiter in delimiters:
-                names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                if any(field_name(name) in wanted for name in names):
+                names = _cells(line, delimiter)
+                if any(field_name(name) in wanted for name in names) and all(
+                    _is_title(above, names, delimiters) for above in top[:skipped]
+                ):
                     return skipped, delimiter
         raise SlmError(
             f"{self.path} has no column {next(iter(wanted))!r}. Its header is: {top[0].strip()[:200]}. "
             "Name the column with --text-field (data.text_field in a recipe)."
         )
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    """Those that are not empty: a spreadsheet pads its title to the table's width."""
+    return list(filter(None, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
+
+
+def _is_title(line: str, header: list[str], delimiters: str) -> bool:
+    """A line as wide as the header is the real header, and what looked like one is a row that says "text"."""
+    return line.startswith(("#", "sep=")) or all(len(_cells(line, mark)) < len(header) for mark in delimiters)

@@ -14,6 +14,7 @@ import xxhash
 from slm_cli.data.rows import check_encoding, ending
 from slm_cli.errors import SlmError, UsageError, suggest
 from slm_cli.files import shipped
+from slm_cli.paths import user_path
 from slm_cli.progress import Progress, silent
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class Source:
 
     @property
     def path(self) -> Path:
-        return Path(os.path.expanduser(self.location))  # noqa: PTH111 (Path's own raises for ~unknown)
+        return user_path(self.location)
 
     @property
     def is_prepared(self) -> bool:

@@ -23,7 +23,7 @@ _VALIDATION_NAME = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])", re.I
 
 
 def open_token_files(source: Source, tokenizer: Tokenizer, progress: Progress) -> Corpus:
-    """Where some files are named `train`, those named `val` are held out and any others are left alone."""
+    """Files named `val` are held out from the others. Where some are named `train`, only those train."""
     theirs = token_files_tokenizer(source)
     if theirs and theirs.digest != tokenizer.digest:
         meta = source.files[0].with_name("meta.pkl")
@@ -31,9 +31,9 @@ def open_token_files(source: Source, tokenizer: Tokenizer, progress: Progress) -
             f"{source} was made with the vocabulary in {meta}, not with {tokenizer}. "
             f"Give --tokenizer {meta} (tokenizer.path in a recipe)."
         )
-    train = [path for path in source.files if "train" in path.name.lower()]
-    val = [path for path in source.files if _VALIDATION_NAME.search(path.name)] if train else []
-    train = [path for path in train if path not in val]
+    val = [path for path in source.files if _VALIDATION_NAME.search(path.name)]
+    rest = [path for path in source.files if path not in val]
+    train = [path for path in rest if "train" in path.name.lower()] or rest
     if not train:
         return _corpus(source.files, tokenizer, progress)
     if others := sorted(path.name for path in {*source.files} - {*train, *val}):
@@ -92,14 +92,13 @@ def _open(path: Path, tokenizer: Tokenizer) -> Ids:
                 f"{path} holds the id {largest:,}, past the vocabulary {tokenizer}. "
                 "Choose the tokenizer that the file was made with."
             )
-        if (
-            start == 0
-            and len(ids) >= 64
-            and np.count_nonzero(ids[::2]) > len(ids) // 4
-            and not ids[1::2].any()
-        ):
+        if start == 0 and len(ids) >= 64 and _has_zero_halves(ids):
             raise SlmError(
                 f"Every second id in {path} is 0, so its ids are wider than {8 * dtype.itemsize} bits. "
                 f"Save them as {dtype.name}."
             )
     return map_array(path, dtype, offset)
+
+
+def _has_zero_halves(ids: Ids) -> bool:
+    return bool(np.count_nonzero(ids[::2]) > len(ids) // 4 and not ids[1::2].any())

@@ -54,11 +54,8 @@ def train_tokenizer(source: Source, vocab_size: int, progress: Progress = silent
             f"{source} holds tokens, and a vocabulary is trained on text. "
             "Give the text, or name the tokenizer that made them (tokenizer.path in a recipe)."
         )
-    path = (
-        cache_dir()
-        / "tokenizers"
-        / f"{hash_values(source.fingerprint(progress), vocab_size, _SETTINGS)}.model"
-    )
+    key = hash_values(source.fingerprint(progress), vocab_size, _SETTINGS)
+    path = cache_dir() / "tokenizers" / f"{key}.model"
     if not path.exists():
         with only_writer(path):
             if not path.exists():  # unless another rank just wrote it

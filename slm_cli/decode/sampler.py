@@ -120,8 +120,12 @@ def log_sum_exp(logits: np.ndarray) -> float:
 
 def _top_k(scores: np.ndarray, k: int) -> np.ndarray:
     """The ids of the k best scores, ascending."""
-    last = np.partition(scores, -k)[-k]
-    ids = np.flatnonzero(scores >= last)
+    # The k-th best of some columns' maxima is a floor that leaves few scores to partition.
+    columns = min(len(scores), max(4 * k, 1024))
+    peaks = scores[: len(scores) // columns * columns].reshape(-1, columns).max(0)
+    ids = np.flatnonzero(scores >= np.partition(peaks, -k)[-k])
+    last = np.partition(scores[ids], -k)[-k]
+    ids = ids[scores[ids] >= last]
     if len(ids) > k:
         ids = np.delete(ids, np.flatnonzero(scores[ids] == last)[k - len(ids) :])
     return ids

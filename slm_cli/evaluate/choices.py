@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slm_cli.data.rows import json_rows
+from slm_cli.data.rows import InputFile
 from slm_cli.decode.backend import slots_for, step_tokens
 from slm_cli.decode.engine import Engine
 from slm_cli.errors import SlmError
@@ -41,7 +41,8 @@ class _Encoded(NamedTuple):
 
 
 def read_questions(path: Path, encoding: str = "utf-8") -> list[Question]:
-    questions = [_question(row, f"{path}, line {line}") for line, row in json_rows(path, encoding)]
+    file = InputFile(path, encoding)
+    questions = [_question(row, f"{path}, {file.unit} {number}") for number, row in file.json_rows()]
     if not questions:
         raise SlmError(f'{path} holds no questions. Give JSONL rows with "context", "choices" and "answer".')
     return questions

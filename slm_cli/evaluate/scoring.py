@@ -66,9 +66,8 @@ def _steps(passages: Iterable[Passage], size: int) -> Iterator[tuple[list[Span],
 
 def _reduce(logits: np.ndarray, targets: Sequence[int]) -> np.ndarray:
     rows = np.empty((len(targets), 2))
-    for index, (row, target) in enumerate(
-        zip(logits, targets, strict=True)
-    ):  # a row stays in the CPU's cache
+    for index, target in enumerate(targets):  # row by row, which stays in the CPU's cache
+        row = logits[index]
         own = row[target]
         rank = np.count_nonzero(row[:target] >= own) + np.count_nonzero(row[target:] > own)
         rows[index] = float(own) - log_sum_exp(row), rank

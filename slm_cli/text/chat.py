@@ -146,14 +146,13 @@ def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
 
 def _render(tokenizer: Tokenizer, messages: Sequence[Message], add_generation_prompt: bool) -> str:
     source = tokenizer.chat_template or default_template(tokenizer)
-    names = {token: name for name, token in tokenizer.controls.items()}
-    bos_id = tokenizer.controls.get("<s>") if tokenizer.bos_id is None else tokenizer.bos_id
+    names: dict[int | None, str] = {token: name for name, token in tokenizer.controls.items()}
     try:
         return _compile(source).render(
             messages=messages,
             add_generation_prompt=add_generation_prompt,
-            bos_token="" if bos_id is None else names.get(bos_id, ""),
-            eos_token="" if tokenizer.eos_id is None else names.get(tokenizer.eos_id, ""),
+            bos_token=names.get(tokenizer.template_bos_id, ""),
+            eos_token=names.get(tokenizer.eos_id, ""),
         )
     except Exception as error:  # a template is a program, and can fail in any way
         raise SlmError(f"The model's chat template refuses this conversation: {error}") from error

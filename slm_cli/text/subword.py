@@ -22,8 +22,8 @@ BYTE_ALPHABET = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + n): b for n,
 """The character that stands for each byte in a byte-level vocabulary, in the order of GPT-2's ids."""
 
 _TO_LATIN_1 = {ord(character): byte for character, byte in BYTE_ALPHABET.items()}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_SPACE_MARK = "▁"
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+SPACE_MARK = "▁"
 _OTHER_SPACES = [*"\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000", *map(chr, range(0x2000, 0x200B))]
 
 
@@ -122,13 +122,13 @@ class SentencePiece(Tokenizer):
     def _space_mark_ids(self) -> list[int]:
         """SentencePiece reads a literal ▁ as a space. An otherwise lossless model spells it in bytes."""
         model = self.processor
-        ids = [model.PieceToId(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
+        ids = [model.PieceToId(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         return ids if all(map(model.IsByte, ids)) and model.Decode(model.Encode("²  \t")) == "²  \t" else []
 
     def _encode(self, text: str) -> Ids:
-        if _SPACE_MARK not in text or not self._space_mark_ids:
+        if SPACE_MARK not in text or not self._space_mark_ids:
             return np.array(self.processor.Encode(text), np.int32)
-        first, *others = text.split(_SPACE_MARK)
+        first, *others = text.split(SPACE_MARK)
         ids = self.processor.Encode(first)
         for part in others:
             ids += self._space_mark_ids + self.encode_piece(part, continued=True).tolist()
@@ -140,9 +140,7 @@ class SentencePiece(Tokenizer):
             return b""
         if model.IsByte(token):
             return bytes.fromhex(model.IdToPiece(token)[3:5])
-        return (
-            " ⁇ " if model.IsUnknown(token) else model.IdToPiece(token).replace(_SPACE_MARK, " ")
-        ).encode()
+        return (" ⁇ " if model.IsUnknown(token) else model.IdToPiece(token).replace(SPACE_MARK, " ")).encode()
 
 
 class HuggingFace(Tokenizer):
@@ -189,7 +187,7 @@ class HuggingFace(Tokenizer):
         name: str = self.library.id_to_token(token) or ""
         if self._byte_level:
             return name.translate(_TO_LATIN_1).encode("latin-1", errors="replace")
-        if byte := _BYTE_TOKEN.fullmatch(name):
+        if byte := BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
         decoder = self.library.decoder  # asked what the token adds after another
         return str(decoder.decode(["a", name])[1:] if decoder else " " + name).encode()

@@ -64,6 +64,11 @@ class Tokenizer(ABC):
         return b"".join(map(self.token_bytes, self._encode("a").tolist())).startswith(b" ")
 
     @property
+    def template_bos_id(self) -> int | None:
+        """What a chat template's `bos_token` stands for, even where plain prompts start without it."""
+        return self.controls.get("<s>") if self.bos_id is None else self.bos_id
+
+    @property
     def restarts_after_control(self) -> bool:
         """Whether what follows a control token is encoded as the start of a text."""
         return True

@@ -11,6 +11,7 @@ from typing import Any
 
 from slm_cli import hub
 from slm_cli.errors import SlmError, UsageError
+from slm_cli.paths import user_path
 from slm_cli.text.simple import Bytes, Chars, Words
 from slm_cli.text.subword import Gpt2, HuggingFace, SentencePiece
 from slm_cli.text.tokenizer import DESCRIPTION_VERSION, END_OF_TEXT, SETTINGS, Tokenizer
@@ -28,7 +29,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         return Bytes(b"", 257, eos_id=256)
     if str(name).lower() == "gpt2":
         return _gpt2()
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.is_file():
         raise SlmError(f"There is no tokenizer file {path}. Give {_CHOICES}.")
     if path.stat().st_size > MAX_FILE_BYTES:

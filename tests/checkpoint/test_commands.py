@@ -13,8 +13,9 @@ import torch
 from slm_cli.checkpoint import convert
 from slm_cli.checkpoint.minigpt import WORDS
 from slm_cli.checkpoint.open import open_checkpoint
+from slm_cli.errors import SlmError
 from slm_cli.text.vocabularies import word_tokenizer
-from tests.checkpoint.foreign import foreign, native_file, our_logits, saved
+from tests.checkpoint.foreign import foreign, native_file, our_logits, saved, stock
 
 
 class Custom:
@@ -219,6 +220,36 @@ def test_nothing_is_replaced_without_force(slm, tmp_path):
     assert notes.read_text() == "mine" and len(list(folder.iterdir())) == 6
     slm("convert", source, source, "--dtype", "bf16", "--force")
     assert open_checkpoint(source).weights["embed.weight"].dtype.name == "bfloat16"
+
+
+@pytest.mark.parametrize("moves", range(5))
+def test_replacing_a_folder_never_mixes_two_models(slm, tmp_path, monkeypatch, moves):
+    source, folder = (
+        native_file(tmp_path / "a.safetensors", "cyberslm", n_kv_head=2, ffn_dim=96),
+        tmp_path / "hf",
+    )
+    stock("llama").save_pretrained(folder, max_shard_size="100KB")
+    (folder / "added_tokens.json").write_text("{}")
+    left, replace = iter(range(moves)), Path.replace
+
+    def interrupted(file, target):
+        if target.parent == folder and file.is_file() and next(left, None) is None:
+            raise OSError("interrupted")
+        return replace(file, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", interrupted)
+        slm("convert", source, folder, "--force", status=1)
+    with pytest.raises(SlmError, match="holds no checkpoint"):
+        open_checkpoint(folder)
+    slm("convert", source, folder, "--force")
+    assert len(list(folder.iterdir())) == 5
+    np.testing.assert_allclose(our_logits(folder), our_logits(source), atol=1e-5)
+
+
+def test_a_run_folder_is_no_place_for_an_export(slm, tmp_path):
+    native_file(tmp_path / "best.safetensors")
+    assert "run folder" in slm("convert", tmp_path, tmp_path, "--force", status=1).err
 
 
 @pytest.mark.parametrize(

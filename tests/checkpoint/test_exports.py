@@ -125,7 +125,7 @@ def test_transformers_gives_our_ids_and_chat_prompt(export, chatty):
         if chatty.kind != "hf":
             assert theirs.decode(chatty.encode(text)) == chatty.decode(chatty.encode(text))
     prompt = encode_chat(chatty, CHAT, add_generation_prompt=True).ids
-    assert theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"] == prompt
+    assert theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False) == prompt
     assert "control token" in export.err
 
     reopened = open_checkpoint(folder).tokenizer

@@ -141,6 +141,44 @@ def test_a_whole_pickled_model_and_strangers_are_refused_by_name(tmp_path):
         open_checkpoint(saved(tmp_path / "b.pt", {"transformer.h.0.attn.c_q.weight": torch.ones(2, 2)}))
 
 
+@pytest.mark.parametrize("name", ["smolgpt", "llama2c"])
+@pytest.mark.parametrize(
+    "change", [{"rope_scaling": {"type": "linear"}}, {"sliding_window": 8}, {"activation": "relu"}], ids=str
+)
+def test_a_fork_that_computes_another_function_is_refused_by_name(tmp_path, name, change):
+    entries, _, logits = foreign(name)
+    key, activation = ("config", "ReLU2") if name == "smolgpt" else ("model_args", "silu")
+    with pytest.raises(SlmError, match=next(iter(change))):
+        open_checkpoint(saved(tmp_path / "a.pt", entries | {key: entries[key] | change}))
+    same = {"rope_scaling": None, "sliding_window": None, "activation": activation}
+    close(our_logits(saved(tmp_path / "b.pt", entries | {key: entries[key] | same})), logits)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    rope_base: float = 500
+    block_size: int = 48
+
+
+def test_weights_are_found_in_a_tuple_and_beside_their_moving_average(slm, tmp_path):
+    entries, state, logits = foreign("smolgpt")
+    averaged = {name: 2 * tensor for name, tensor in state.items()}
+    close(our_logits(saved(tmp_path / "a.pt", {"ema_model": averaged, "gpt": state, "c": Slotted()})), logits)
+    wrapped = {f"module.{name}": tensor for name, tensor in state.items()}
+    close(our_logits(saved(tmp_path / "b.pt", (wrapped, entries["config"], 3))), logits)
+    slm("convert", tmp_path / "b.pt", tmp_path / "c.pt")
+    copied, *others = torch.load(tmp_path / "c.pt")
+    assert copied.keys() == state.keys() and others == [entries["config"], 3]
+
+
+def test_the_folder_above_a_relative_path(tmp_path, monkeypatch):
+    (inner := tmp_path / "out" / "logs").mkdir(parents=True)
+    saved(tmp_path / "out" / "ckpt.pt", foreign("nanogpt")[0])
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"itos": {n: chr(n) for n in range(257)}}))
+    monkeypatch.chdir(inner)
+    assert open_checkpoint("../ckpt.pt").tokenizer.kind == "chars"
+
+
 def test_a_bare_state_dict_needs_its_settings(tmp_path):
     _, state, logits = foreign("smolgpt")
     path = saved(tmp_path / "bare.pt", state)

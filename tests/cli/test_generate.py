@@ -28,7 +28,7 @@ def ckpt(tmp_path_factory):
 
 @pytest.fixture
 def use_engine(monkeypatch):
-    return lambda engine: monkeypatch.setattr("slm_cli.cli.decoding.engine_from", lambda params: engine)
+    return lambda engine: monkeypatch.setattr("slm_cli.api.load", lambda *_, **__: slm_cli.Model(engine))
 
 
 def rows(result):
@@ -222,3 +222,25 @@ def test_the_gpu_benchmark_runs_at_a_small_size():
     found = measure("cpu", small=True)
     assert {row.contender for row in found} == {"slm cuda-graph", "slm torch", "transformers"}
     assert len(found) == 6 and all(row.median > 0 for row in found)
+
+
+def test_eval_scores_the_held_out_half_of_token_files(slm, ckpt, tmp_path):
+    (tmp_path / "train.bin").write_bytes(b"a\0" * 50)
+    (tmp_path / "val.bin").write_bytes(b"b\0" * 20)
+    result = slm("eval", "--ckpt", ckpt, "--data", tmp_path, "--max-tokens", "1k", "--json")
+    assert rows(result)[0]["tokens"] == 19 and "val files" in result.err
+
+
+def test_a_name_that_starts_with_a_tilde_is_no_home_folder(slm, ckpt, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~draft.txt").write_text("Some text")
+    slm("convert", ckpt, "~copy.safetensors")
+    slm("prepare", "~draft.txt", "--tokenizer", "bytes", "--out", "~tokens")
+    command = ("generate", "--ckpt", "~copy.safetensors", "--prompts-file", "~draft.txt", *GREEDY)
+    assert slm(*command).out.startswith("Some text")
+    assert "no tokenizer file ~none" in slm(*command, "--tokenizer", "~none", status=1).err
+
+
+@pytest.mark.parametrize("command", [("generate", "--prompts-file"), ("eval", "--choices")])
+def test_an_unknown_encoding_is_wrong_usage(slm, ckpt, command):
+    assert "klingon" in slm(*command, "a.jsonl", "--ckpt", ckpt, "--encoding", "klingon", status=2).err

@@ -64,6 +64,8 @@ FORMS = {
     "packed.jsonl.GZ": gzip.compress(JSONL.encode()),
     "packed.csv.bz2": bz2.compress(as_csv().encode()),
     "nulls.jsonl": '{"text": null}\n{"text": " "}\n{}\n' + JSONL,
+    "pandas.jsonl": '{"text": NaN}\n' + JSONL,
+    "no chat.jsonl": JSONL.replace('"id": 0', '"messages": null').replace('"id": 1', '"messages": 3'),
     "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
     "excel.csv": "\ufeff" + as_csv() + ",\r\n\r\n",
     "semicolons.csv": "sep=;\nMy export\n\n" + as_csv(delimiter=";").replace("text", " Text "),
@@ -80,6 +82,26 @@ def test_every_form_gives_the_clean_tokens(save, name):
     corpus = prepare(save(name, FORMS[name]), BYTES)
     assert ids_of(corpus) == joined(TEXTS)
     assert corpus.counts["documents"] == 3
+
+
+def test_text_rows_among_conversations_are_not_taken_for_empty(save):
+    chat = {"text": None, "messages": [{"role": "assistant", "content": "b"}]}
+    with pytest.raises(SlmError, match="line 2: the source mixes"):
+        prepare(save("a.jsonl", json.dumps(chat) + '\n{"text": "a", "messages": null}'), BYTES)
+
+
+def test_sharegpt_rows_are_conversations(save):
+    theirs = {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}
+    ours = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
+    first, second = (prepare(save("a.jsonl", json.dumps(row)), BYTES) for row in (theirs, ours))
+    assert first.is_chat and ids_of(first) == ids_of(second)
+
+
+def test_plain_text_needs_no_chat_template(save):
+    letters = Chars.of("ab.")
+    letters.controls = {}  # as in a model whose config ends documents with an ordinary token
+    corpus = prepare(save("a.txt", "a<|endoftext|>b"), letters.with_settings(eos_id=2))
+    assert ids_of(corpus) == [0, 2, 1]
 
 
 def test_a_stray_zero_byte_is_text(save):
@@ -112,6 +134,8 @@ def test_another_encoding_is_refused_until_it_is_named(save, encoding):
         ("a.csv", "messages\nhello", "line 2: messages should be a JSON list"),
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}\n]', "line 3, is not valid JSON"),
         ("a.csv", "id,body\n1,x", "no column 'text'. Its header is: id,body"),
+        ("a.csv", "id,type,body\n1,text,x\n2,image,y", "no column 'text'. Its header is: id,type,body"),
+        ("a.csv", "word\nbook\ntext\npage", "no column 'text'. Its header is: word"),
         ("a.csv", "id,text\n1,x\n2,one, two", "line 3, is not valid CSV"),
         ("a.csv", 'id,text\n1,"never closed\n2,x', "line 2, is not valid CSV"),
         ("a.parquet", as_parquet()[:-9], "not valid Parquet"),

@@ -58,6 +58,8 @@ def test_other_ways_to_validate(data, tmp_path):
     np.full(20, 98, "<u2").tofile(folder / "val.bin")
     split = training_data(Source(str(folder)), BYTES, 16)
     assert (learnt(split.train), learnt(split.val)) == ("a" * 49, "b" * 19)
+    (folder / "train.bin").rename(folder / "shard0.bin")
+    assert learnt(training_data(Source(str(folder)), BYTES, 16).train) == "a" * 49
 
 
 @pytest.mark.parametrize(

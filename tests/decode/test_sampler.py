@@ -77,6 +77,13 @@ def test_top_k_keeps_exactly_k_among_ties():
     assert set(draw(on_host, [0, 1, 0, 0, 2, 0], top_k=4)) == {0, 1, 2, 4}
 
 
+@pytest.mark.parametrize("best", [[0, 1024, 2048], [7, 3100, 3101]])
+def test_top_k_of_a_large_vocabulary(best):
+    logits = np.random.default_rng(0).random(3102)
+    logits[best] = 1.1
+    assert set(draw(on_host, logits, top_k=3)) == set(best)
+
+
 @both
 @pytest.mark.parametrize("temperature", [0, 1e-40])
 def test_cold_sampling_is_greedy(place, temperature):

@@ -51,6 +51,8 @@ class Inert(dict[Any, Any]):
         pass
 
     def __setstate__(self, state: Any) -> None:
+        if isinstance(state, tuple) and len(state) == 2 and state[0] is None:  # a class with __slots__
+            state = state[1]
         if isinstance(state, dict):
             self.update(state.get("__dict__", state))  # pydantic keeps its fields one level down
         else:

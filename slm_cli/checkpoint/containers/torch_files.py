@@ -1,6 +1,7 @@
 """Reading `torch.save` files, in the zip format and the older one, as views of the mapped file."""
 
 import io
+import re
 import struct
 import zipfile
 import zlib
@@ -46,6 +47,8 @@ def read_torch(path: Path) -> Contents:
             f"{path} holds a whole pickled {root.name}, which only its own code can rebuild. "
             "Save model.state_dict() instead."
         )
+    if isinstance(root, list | tuple):  # such as (weights, optimizer, epoch)
+        root = dict(enumerate(root))
     found = _find_state_dict(root)
     if found is None:
         raise SlmError(f"{path} is a torch file, but it holds no state dict. Give a model's checkpoint.")
@@ -87,11 +90,8 @@ def _read_zip(path: Path, data: np.ndarray) -> Archive:
         for info in archive.infolist():
             name = info.filename.partition("/")[2]
             if info.compress_type == zipfile.ZIP_STORED:
-                start = (
-                    info.header_offset
-                    + 30
-                    + sum(struct.unpack_from("<HH", data.data, info.header_offset + 26))
-                )
+                name_and_extra = struct.unpack_from("<HH", data.data, info.header_offset + 26)
+                start = info.header_offset + 30 + sum(name_and_extra)
                 members[name] = data[start : start + info.file_size]
             else:
                 members[name] = np.frombuffer(archive.read(info), np.uint8)
@@ -147,16 +147,13 @@ def nested_dicts(root: Any, depth: int = 3) -> Iterator[tuple[tuple[Any, ...], d
 
 
 def _find_state_dict(root: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """The dict of tensors under a usual name, or else the one with the most."""
-    best, best_rank = None, (False, 0)
+    """The dict of tensors under a usual name, or else the largest; of two alike, not the moving average."""
+    best, best_rank = None, (False, 0, False)
     for location, entry in nested_dicts(root):
         names = [name for name, value in entry.items() if isinstance(value, np.ndarray)]
-        if (
-            names
-            and all(isinstance(name, str) for name in names)
-            and not any("optim" in str(key) for key in location)
-        ):
-            rank = bool(location) and all(key in _WEIGHT_KEYS for key in location), len(names)
-            if rank > best_rank:
+        words = re.findall("[a-z]+", str(location).lower())
+        if names and all(isinstance(name, str) for name in names) and "optim" not in " ".join(words):
+            usual = bool(location) and all(key in _WEIGHT_KEYS for key in location)
+            if (rank := (usual, len(names), "ema" not in words)) > best_rank:
                 best, best_rank = (location, entry), rank
     return best

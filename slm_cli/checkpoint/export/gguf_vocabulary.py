@@ -2,24 +2,21 @@
 
 import json
 import logging
-import re
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from gguf import GGUFWriter, TokenType
 
 from slm_cli.checkpoint.export.tokenizer_json import (
-    SPACE,
     byte_level_vocabulary,
     check_same_ids,
     note_differences,
     scored_bpe,
     sentencepiece_model,
-    template_bos,
 )
 from slm_cli.errors import SlmError
 from slm_cli.text.simple import Chars, Words
-from slm_cli.text.subword import HuggingFace, SentencePiece
+from slm_cli.text.subword import BYTE_TOKEN, SPACE_MARK, HuggingFace, SentencePiece
 from slm_cli.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -71,10 +68,8 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
         log.warning("This vocabulary has no end token, but llama.cpp takes one by default and stops at it.")
     else:
         writer.add_eos_token_id(tokenizer.eos_id)
-        bos_id = template_bos(tokenizer)
-        writer.add_bos_token_id(
-            tokenizer.eos_id if bos_id is None else bos_id
-        )  # the default is ordinary text
+        bos_id = tokenizer.template_bos_id  # always written, since the default is ordinary text
+        writer.add_bos_token_id(tokenizer.eos_id if bos_id is None else bos_id)
     other_stops = [token for token in tokenizer.stop_ids if token != tokenizer.eos_id]
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False):
         add(token)
@@ -90,7 +85,7 @@ def _vocabulary(tokenizer: Tokenizer) -> _Vocabulary:
         scores = [piece.score for piece in pieces]
         return _Vocabulary([piece.piece for piece in pieces], [piece.type for piece in pieces], scores=scores)
     if isinstance(tokenizer, Chars):
-        tokens = [token.replace(" ", SPACE) for token in tokenizer.tokens]
+        tokens = [token.replace(" ", SPACE_MARK) for token in tokenizer.tokens]
         return _Vocabulary(tokens, [TokenType.NORMAL] * len(tokens), scores=[0.0] * len(tokens))
     tokens, merges = byte_level_vocabulary(tokenizer)
     return _Vocabulary(tokens, [*[TokenType.NORMAL] * (len(tokens) - 1), TokenType.CONTROL], merges)
@@ -130,7 +125,7 @@ def _from_json(tokenizer: HuggingFace) -> _Vocabulary:
     for index, token in names.items():
         if token == model["unk_token"]:
             vocabulary.types[index] = TokenType.UNKNOWN
-        elif re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+        elif BYTE_TOKEN.fullmatch(token):
             vocabulary.types[index] = TokenType.BYTE
     return vocabulary
 

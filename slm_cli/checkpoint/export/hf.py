@@ -12,12 +12,7 @@ import tokenizers
 from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.containers.safetensors import write_safetensors
 from slm_cli.checkpoint.export.target import fit
-from slm_cli.checkpoint.export.tokenizer_json import (
-    check_same_ids,
-    library_tokenizer,
-    note_differences,
-    template_bos,
-)
+from slm_cli.checkpoint.export.tokenizer_json import check_same_ids, library_tokenizer, note_differences
 from slm_cli.checkpoint.hf_config import write_hf_config
 from slm_cli.checkpoint.layouts import APERTUS, HF_LAYOUTS
 from slm_cli.checkpoint.open import Checkpoint
@@ -64,7 +59,7 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, config: ModelConfig) ->
         )
 
     roles = {
-        "bos_token": template_bos(tokenizer),
+        "bos_token": tokenizer.template_bos_id,
         "eos_token": tokenizer.eos_id,
         "pad_token": tokenizer.eos_id,
     }

@@ -9,12 +9,11 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from slm_cli.errors import SlmError
 from slm_cli.text.simple import Chars, Words
-from slm_cli.text.subword import BYTE_ALPHABET, Gpt2, HuggingFace, SentencePiece
+from slm_cli.text.subword import BYTE_ALPHABET, SPACE_MARK, Gpt2, HuggingFace, SentencePiece
 from slm_cli.text.tokenizer import END_OF_TEXT, Tokenizer
 
 log = logging.getLogger(__name__)
 
-SPACE = "▁"
 _PROBES = (
     "The quick brown fox doesn't jump over 1,234.56 lazy dogs; it's 2024!",
     "def f(x):\n\tif x >= 10:\n        return  [x ** 2,\r\n\n\n 'a']  ",
@@ -42,11 +41,6 @@ def library_tokenizer(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
             single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, tokenizer.bos_id)]
         )
     return library
-
-
-def template_bos(tokenizer: Tokenizer) -> int | None:
-    """What a chat template's `bos_token` stands for, even where plain prompts start without it."""
-    return tokenizer.controls.get("<s>") if tokenizer.bos_id is None else tokenizer.bos_id
 
 
 def byte_level_vocabulary(tokenizer: Tokenizer) -> tuple[list[str], list[str]]:
@@ -128,9 +122,9 @@ def scored_bpe(
     ]
     options = {"unk_token": unknown, "fuse_unk": True} if unknown else {}
     library = tokenizers.Tokenizer(models.BPE(_ids(tokens), pairs, byte_fallback=True, **options))
-    prefix = [normalizers.Prepend(SPACE)] * adds_space
-    library.normalizer = normalizers.Sequence([*first_steps, *prefix, normalizers.Replace(" ", SPACE)])
-    undo = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    prefix = [normalizers.Prepend(SPACE_MARK)] * adds_space
+    library.normalizer = normalizers.Sequence([*first_steps, *prefix, normalizers.Replace(" ", SPACE_MARK)])
+    undo = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
     library.decoder = decoders.Sequence([*undo, *[decoders.Strip(" ", 1, 0)] * adds_space])
     return library
 
@@ -159,7 +153,7 @@ def note_differences(tokenizer: Tokenizer, library: tokenizers.Tokenizer, target
         return
     rare = {
         "x² ﬁ ｆ": "does not apply this tokenizer's NFKC normalisation (² to 2); normalise prompts first",
-        f"a{SPACE}b": f"reads the character {SPACE} (U+2581) as a space",
+        f"a{SPACE_MARK}b": f"reads the character {SPACE_MARK} (U+2581) as a space",
         " a": "adds a space to a text that starts with one",
     }
     for text, difference in rare.items():
