@@ -16,7 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -58,12 +58,13 @@ class Contest:
         some_weights = self.checkpoint.weights["blocks.0.ffn.down.weight"].tobytes()
         self.folder = cache_dir() / "benchmarks" / xxhash.xxh3_64_hexdigest(some_weights)
         self.stored_bytes = self.checkpoint.weights.dtype("embed.weight").itemsize
-        self.contenders = cache(self._contenders)
+        self._made: dict[str, dict[str, Callable[..., peers.Timing]]] = {}
 
     def speed(self, shape: str) -> Iterator[Row]:
         for mode in MODES:
             title = f"{self.title}: {SHAPES[shape][0]}, {mode}"
-            rows = self._race(title, self.contenders(mode), *SHAPES[shape][1:])
+            rounds = min(3, self.rounds) if shape == "deep" else self.rounds  # each needs a long prefill
+            rows = self._race(title, self._contenders(mode), *SHAPES[shape][1:], rounds)
             ours, theirs = rows[0], sorted(rows[1:], key=lambda row: -row.median)
             yield ours
             for row in theirs:  # of llama.cpp's two settings, only the better
@@ -72,7 +73,7 @@ class Contest:
 
     def sampling(self) -> Iterator[Row]:
         for mode in MODES:
-            greedy = self.contenders(mode)["slm"]
+            greedy = self._contenders(mode)["slm"]
             both = {"greedy": greedy, "temperature, top-p and penalty": partial(greedy, **peers.SAMPLING)}
             yield from self._race(f"{self.title}: sampling, {mode}", both, 1, 8, 48, rounds=2 * self.rounds)
 
@@ -89,7 +90,12 @@ class Contest:
         for (name, command), size in zip(commands.items(), (66 / 64, self.stored_bytes), strict=True):
             title = f"{self.title}: peak memory, {name}"
             yield Row(title, name, [_peak_megabytes(command)], "MB")
-            yield Row(title, "the weights", [count_parameters(self.checkpoint.config) * size / 1e6], "MB")
+            yield Row(
+                title,
+                "the weights, uncompressed",
+                [count_parameters(self.checkpoint.config) * size / 1e6],
+                "MB",
+            )
 
     def shared(self) -> Iterator[Row]:
         def slowest(processes: int) -> float:
@@ -108,7 +114,7 @@ class Contest:
         yield Row(f"{self.title}: perplexity {exact:.4f}", "int8, as a share", [100 * quantized / exact], "%")
 
     def _race(
-        self, title: str, contenders: dict, count: int, length: int, new: int, rounds: int = 0
+        self, title: str, contenders: dict, count: int, length: int, new: int, rounds: int
     ) -> list[Row]:
         vocab = self.checkpoint.tokenizer.size
         prompts = np.random.default_rng(0).integers(vocab // 2, size=(count, length)).tolist()
@@ -121,9 +127,11 @@ class Contest:
         for generate in contenders.values():
             generate([ids[:8] for ids in prompts], 2)
         turns = {name: partial(rate, generate) for name, generate in contenders.items()}
-        return alternate(title, "tokens/s", turns, rounds or self.rounds)
+        return alternate(title, "tokens/s", turns, rounds)
 
     def _contenders(self, mode: str) -> dict[str, Callable[..., peers.Timing]]:
+        if mode in self._made:
+            return self._made[mode]
         threads, int8 = self.threads, mode == "int8"
         makers = {"slm": partial(peers.slm, self.ckpt, threads, MODES[mode])}
         if "llama.cpp" in self.peers:
@@ -139,10 +147,10 @@ class Contest:
             )
         if "transformers" in self.peers and not int8:
             makers["transformers fp32"] = partial(peers.transformers, self._converted("hf"), threads)
-        made = {}
+        made = self._made[mode] = {}
         for name, make in makers.items():
             try:
-                made[name] = make()
+                made[name] = peers.isolated(make)
             except NotImplementedError as reason:
                 print(f"Leaving out {name}: {reason}.", file=sys.stderr)
         return made

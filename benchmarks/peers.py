@@ -1,8 +1,10 @@
 """slm and its peers on a CPU, each behind one call: continue these prompts and say how long it took."""
 
 import json
+import multiprocessing
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +29,25 @@ Generator = Callable[[Prompts, int], Timing]
 
 def _timing(start: float, stamps: list[float]) -> Timing:
     return Timing(stamps[0] - start, stamps[-1] - stamps[0])
+
+
+_resident: Callable[..., Timing]
+
+
+def isolated(make: Callable[[], Generator]) -> Callable[..., Timing]:
+    """Run a contender in a process of its own. Sharing OpenMP with the others costs llama.cpp a quarter."""
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    process.submit(_move_in, make).result()
+    return lambda *args, **options: process.submit(_generate, *args, **options).result()
+
+
+def _move_in(make: Callable[[], Generator]) -> None:
+    global _resident
+    _resident = make()
+
+
+def _generate(*args: object, **options: float) -> Timing:
+    return _resident(*args, **options)
 
 
 def slm(ckpt: str, threads: int, quantize: str | None) -> Callable[..., Timing]:
