@@ -6,14 +6,15 @@ Each part has a process and a time limit of its own, so one failing does not sto
 """
 
 import argparse
+import json
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from dataclasses import astuple
 from pathlib import Path
 
 from benchmarks.common import Row, print_rows, seconds
@@ -48,9 +49,10 @@ def measure(part: str, device: str, small: bool) -> Iterable[Row]:
     return train.race(settings, device, [1e-3, 2e-3], ["bf16 compiled"], [0.6])
 
 
-def run_part(part: str, scratch: str, limit: int) -> list[Row] | str:
-    """The part's rows, or why there are none."""
+def run_part(part: str, scratch: str, limit: int) -> tuple[list[Row], str]:
+    """The rows that the part got to, and what went wrong, if anything."""
     report = Path(scratch, part)
+    report.touch()
     command = [
         sys.executable,
         "-m",
@@ -65,13 +67,13 @@ def run_part(part: str, scratch: str, limit: int) -> list[Row] | str:
         command, cwd=ROOT, env={"SLM_CACHE": scratch} | os.environ, start_new_session=True
     )
     try:
-        status = process.wait(limit)
+        failure = f"exited {status}" if (status := process.wait(limit)) else ""
     except subprocess.TimeoutExpired:
-        return f"ran past {limit} s"
+        failure = f"ran past {limit} s"
     finally:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
-    return f"exited {status}" if status else pickle.loads(report.read_bytes())
+    return [Row(*json.loads(line)) for line in report.read_text().splitlines()], failure
 
 
 def main() -> int:
@@ -86,7 +88,9 @@ def main() -> int:
         from slm_cli.model.device import pick_device
 
         pick_device(args.device)  # without it the GPU tests would skip, and seem to pass
-        args.report.write_bytes(pickle.dumps(list(measure(args.part, args.device, args.small))))
+        with args.report.open("w") as report:
+            for row in measure(args.part, args.device, args.small):
+                print(json.dumps(astuple(row)), file=report, flush=True)
         return 0
     parts, rows, failures = list(args.only or LIMITS), [], []
     deadline = time.monotonic() + sum(LIMITS.values())
@@ -96,12 +100,10 @@ def main() -> int:
             limit = round(
                 deadline - time.monotonic() - sum(map(LIMITS.__getitem__, parts))
             )  # and what is spare
-            outcome = run_part(part, scratch, _SMALL_LIMIT if args.small else limit)
-            if isinstance(outcome, str):
-                failures.append(f"FAILED {part}: {outcome}")
-            else:
-                rows += outcome
-    print_rows(rows)
+            measured, failure = run_part(part, scratch, _SMALL_LIMIT if args.small else limit)
+            rows += measured
+            failures += [f"FAILED {part}: {failure}"] if failure else []
+    print_rows(sorted(rows, key=lambda row: row.task))
     print(*failures, sep="\n")
     return bool(failures)
 

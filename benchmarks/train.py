@@ -21,7 +21,8 @@ import numpy as np
 from benchmarks.common import SLM, Row, print_rows, process_seconds
 from benchmarks.trainers import Result, Settings, isolated, ours, recipe_for, usual
 from slm_cli.progress import silent
-from slm_cli.train.plan import find_start, make_plan
+from slm_cli.train.plan import make_plan
+from slm_cli.train.start import find_start
 
 SMALL = {"model.n_layer": 1, "model.n_embd": 64, "model.block_size": 32}
 
@@ -60,15 +61,12 @@ def step_rates(device: str, preset: str = "smolgpt", rounds: int = 1, small: boo
         results = defaultdict(list)
         for _ in range(rounds):
             for name, contender in contenders.items():
-                results[name].append(contender())
-    measures = (
-        ("step", "tokens_per_s", "tokens/s", 1),
-        ("memory", "memory", "GB", 1e-9),
-        ("first step", "first_step", "s", 1),
-    )
-    for task, measure, unit, scale in measures:
-        for name, runs in results.items():
-            yield Row(f"{preset}, {task}", name, [getattr(run, measure) * scale for run in runs], unit)
+                runs = results[name]
+                runs.append(contender())
+                if len(runs) == rounds:
+                    yield Row(f"{preset}, step", name, [run.tokens_per_s for run in runs], "tokens/s")
+                    yield Row(f"{preset}, memory", name, [run.memory / 1e9 for run in runs], "GB")
+                    yield Row(f"{preset}, first step", name, [run.first_step for run in runs], "s")
 
 
 def race(
@@ -84,21 +82,21 @@ def race(
     def run_usual(loop: str, lr: float) -> Result:
         return isolated(usual, settings, device, lr=lr, precision=loop[:4], compiled="compiled" in loop)
 
-    sweep = {lr: run_usual(loops[0], lr) for lr in rates}
+    def report(name: str, run: Result) -> Iterator[Row]:
+        runs[name] = run
+        yield Row("Race, final loss", name, [run.val_loss], "nats")
+        yield Row("Race, time after the first step", name, [run.seconds], "s")
+
+    sweep, runs = {}, {}
+    for lr in rates:
+        sweep[lr] = run_usual(loops[0], lr)
+        yield Row("Sweep, final loss", f"AdamW at {lr}", [sweep[lr].val_loss], "nats")
     best = min(sweep, key=lambda lr: sweep[lr].val_loss)
-    runs = {
-        f"usual loop, {loop}": sweep[best] if loop == loops[0] else run_usual(loop, best) for loop in loops
-    }
+    for loop in loops:
+        yield from report(f"usual loop, {loop}", sweep[best] if loop == loops[0] else run_usual(loop, best))
     for share in shares:
         budget = {"train.tokens": round(share * int(str(settings["train.tokens"])))}
-        runs[f"slm, {share:.0%} of the tokens"] = isolated(ours, settings | budget, device)
-    yield from (
-        Row("Sweep, final loss", f"AdamW at {lr}", [run.val_loss], "nats") for lr, run in sweep.items()
-    )
-    yield from (Row("Race, final loss", name, [run.val_loss], "nats") for name, run in runs.items())
-    yield from (
-        Row("Race, time after the first step", name, [run.seconds], "s") for name, run in runs.items()
-    )
+        yield from report(f"slm, {share:.0%} of the tokens", isolated(ours, settings | budget, device))
     if plot:
         _plot(runs, plot)
 
@@ -159,7 +157,7 @@ def _text_run(
 def race_settings(data: str, size: str) -> Settings:
     sizes = {
         "small": (1, 64, 16_000, 32, 400),
-        "cpu": (5, 256, 1_200_000, 256, 8192),
+        "cpu": (5, 256, 1_000_000, 256, 8192),
         "gpu": (8, 512, 12_000_000, 1024, 8192),
     }
     return _text_run(data, "smolgpt", *sizes[size])

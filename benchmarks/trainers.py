@@ -20,8 +20,9 @@ from slm_cli.model.transformer import Transformer
 from slm_cli.progress import silent
 from slm_cli.recipe import Recipe, load_recipe
 from slm_cli.train.hardware import DTYPES
-from slm_cli.train.plan import Plan, find_start, make_plan
+from slm_cli.train.plan import Plan, make_plan
 from slm_cli.train.run import train
+from slm_cli.train.start import find_start
 from slm_cli.train.watcher import Watcher
 
 Settings = dict[str, object]  # as given to --set

@@ -37,11 +37,6 @@ class TokenizerSection:
     def implied_kind(self) -> str:
         return self.kind or ("words" if self.words else "sentencepiece" if self.vocab_size else "gpt2")
 
-    @property
-    def file(self) -> str | None:
-        """`path`, unless `kind` names a vocabulary that needs no file."""
-        return self.path if self.kind in (None, "sentencepiece") else None
-
 
 @dataclass(frozen=True)
 class DataSection:
@@ -56,7 +51,7 @@ class DataSection:
 class TrainSection:
     steps: Count | None = None
     tokens: Count | None = None
-    epochs: Positive | None = None
+    epochs: Annotated[float, Range(0, 10**9, open_low=True)] | None = None
     batch_tokens: Annotated[int, Range(1, 1 << 27)] | None = None
     context: Count | None = None
     optimizer: Literal["muon", "adamw"] = "muon"
@@ -117,10 +112,10 @@ class Recipe:
 
     def _vocab_size(self) -> int:
         section = self.tokenizer
-        if section.file:
+        if section.path:
             from slm_cli.text.vocabularies import load_tokenizer
 
-            return load_tokenizer(section.file).size
+            return load_tokenizer(section.path).size
         sizes = {"gpt2": 50257, "bytes": 257, "words": len(section.words or ())}
         return sizes.get(section.implied_kind, section.vocab_size or DEFAULT_PIECES)
 
@@ -167,6 +162,9 @@ def _build(name: str, tables: dict[str, Any], assignments: list[tuple[str, str, 
             raise ConfigError(f"{section} must stand under a section heading such as [train].")
         if section not in ("model", *SECTIONS):
             raise ConfigError(f"Unknown section [{section}]. {suggest(section, ('model', *SECTIONS))}")
+    typed = [(key, value) for section, key, value in assignments if section == "tokenizer"]
+    if typed not in ([], [("kind", tables.get("tokenizer", {}).get("kind"))]):
+        tables.pop("tokenizer", None)  # another vocabulary replaces the recipe's whole
     for section, key, value in assignments:
         table = tables.setdefault(section, {})
         if section == "train" and key in BUDGETS:
@@ -198,5 +196,8 @@ def _check(recipe: Recipe) -> None:
         raise ConfigError(f"{' and '.join(budgets)} each set the length of the run. Keep one.")
     if recipe.tokenizer.kind == "words" and not recipe.tokenizer.words:
         raise ConfigError('tokenizer.kind = "words" needs the list in tokenizer.words.')
+    for key, kind in (("path", "sentencepiece"), ("words", "words")):
+        if getattr(recipe.tokenizer, key) and recipe.tokenizer.kind not in (None, kind):
+            raise ConfigError(f"tokenizer.{key} does not go with kind {recipe.tokenizer.kind}. Keep one.")
     if recipe.preset and not recipe.train.init_from:
         recipe.model_config(vocab_size=1)

@@ -93,3 +93,9 @@ def test_any_typed_value_is_taken_or_refused_by_name(value):
             assert (section, key) in load_recipe("tiny", [(section, key, value)]).assigned
         except SlmError as error:
             assert f"{section}." in str(error)
+
+
+def test_a_vocabulary_from_the_command_line_replaces_the_recipes():
+    assert load_recipe("tiny", [("tokenizer", "vocab_size", "500")]).model_config().vocab_size == 500
+    assert load_recipe("quickstart", [("tokenizer", "path", "bytes")]).model_config().vocab_size == 257
+    assert load_recipe("quickstart", [("tokenizer", "kind", "sentencepiece")]).tokenizer.vocab_size < 32_000

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from slm_cli.cli.options import Device, parse_assignments
+from slm_cli.cli.options import Device, TokenizerName, parse_assignments
 from slm_cli.cli.output import notice, printable, progress_bar, show_notices
 from slm_cli.errors import SlmError, UsageError, suggest
 from slm_cli.numbers import short_duration
@@ -36,6 +36,7 @@ def train(
         typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Change a setting. Repeatable."),
     ] = None,
     init_from: Annotated[str | None, typer.Option(metavar="CKPT", help="Fine-tune this model.")] = None,
+    tokenizer: TokenizerName = None,
     text_field: Annotated[
         str | None, typer.Option(metavar="NAME", help="The field that holds the text.")
     ] = None,
@@ -51,6 +52,7 @@ def train(
         ("data", "source", data),
         ("data", "text_field", text_field),
         ("data", "encoding", encoding),
+        ("tokenizer", "path", tokenizer),
         ("train", "out", out),
         ("train", "init_from", init_from),
     ]

@@ -80,6 +80,10 @@ class Attention(nn.Module):
             y = cpu_ops.CausalAttention.apply(q, k, v)
         else:
             grouped = config.n_kv_head != config.n_head
+            if grouped and (mask is not None or q.dtype != torch.bfloat16):
+                # Only FlashAttention reads grouped heads, and it takes no mask, fp32 or older GPU.
+                k, v = (part.repeat_interleave(config.n_head // config.n_kv_head, 1) for part in (k, v))
+                grouped = False
             y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
         return self.out(y.transpose(1, 2).flatten(2))
 

@@ -60,6 +60,8 @@ class _HeadLoss(torch.autograd.Function):
                 d_hidden.append(d_logits @ head)
                 if head.dtype == d_head.dtype:
                     d_head.addmm_(d_logits.T, states)
+                elif head.dtype == torch.float16:  # a sum over thousands of rows would overflow
+                    d_head.add_(d_logits.T @ (states / len(states)), alpha=len(states))
                 else:
                     d_head += d_logits.T @ states
         if d_head is not None:

@@ -24,8 +24,6 @@ class Output(NamedTuple):
 
 
 class Transformer(nn.Module):
-    frequencies: Tensor
-
     def __init__(self, config: ModelConfig, *, initialise: bool = True) -> None:
         super().__init__()
         self.config = config
@@ -36,9 +34,6 @@ class Transformer(nn.Module):
         self.final_norm = Norm(config)
         if not config.tied:
             self.head = Linear(config.n_embd, config.vocab_size)
-        # Held as integer bits, so that casting the model to bf16 cannot round them.
-        exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
-        self.register_buffer("frequencies", (1 / config.rope_theta**exponents).view(torch.int32), False)
         if initialise:
             self._initialise()
 
@@ -130,7 +125,11 @@ class Transformer(nn.Module):
                 self.get_parameter(name).normal_(0, INIT_STD * (residual if spec.role == "residual" else 1))
 
     def _rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
-        angles = positions[..., None, None] * self.frequencies.view(torch.float32)  # [B, T, 1, d / 2]
+        size = self.config.head_dim
+        exponents = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size
+        angles = positions[..., None, None] * (
+            1 / torch.full_like(exponents, self.config.rope_theta) ** exponents
+        )  # [B, T, 1, d / 2]
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from slm_cli.checkpoint.native import DamagedCheckpoint, Native, load_native
+from slm_cli.checkpoint.native import DamagedCheckpoint, Native, load_native, save_native
 from slm_cli.errors import SlmError
 from slm_cli.files import clear_partials
 
@@ -24,7 +24,7 @@ class RunFolder:
         self.latest = path / "latest.safetensors"
         self.previous = path / "previous.safetensors"
         self.metrics = path / "metrics.jsonl"
-        self._mark = path / ".slm-run"  # says that files of these names are ours, even if unreadable
+        self._mark = path / ".slm-run"  # files of these names are ours; it is empty until the first save
         self._files = (self.best, self.incoming, self.latest, self.previous, self.metrics)
         self._damaged: list[Path] = []
 
@@ -65,17 +65,22 @@ class RunFolder:
             raise SlmError(
                 f"{self.path} already holds {present[0]}, but no run to resume. Choose another --out."
             )
+        if not self._damaged and self.best.exists() and self._mark.read_text():
+            raise SlmError(
+                f"{self.latest} has been removed, so this run cannot resume, and starting again would "
+                f"overwrite it. To train on, use --init-from {self.path} with another --out."
+            )
         return None
 
     def best_save(self) -> Native | None:
         with suppress(DamagedCheckpoint):
             return self._load(self.best) if self.best.exists() else None
-        log.warning("%s is damaged; the next validation replaces it.", self.best)
+        log.warning("%s is damaged, and will be replaced by later weights.", self.best)
         return None
 
     def begin(self, saved: Native | None) -> None:
         """Clear what a crash left, and make `saved`, which `last_save` gave, the latest."""
-        self._mark.touch()
+        self._mark.write_text("saved\n" if saved else "")
         for path in self._files:
             clear_partials(path)
         for path in self._damaged:
@@ -89,6 +94,17 @@ class RunFolder:
         """The save before last goes only once the new one is safe."""
         write(self.incoming)
         self._rotate()
+        if not self._mark.stat().st_size:
+            self._mark.write_text("saved\n")
+
+    def mend(self, saved: Native, has_best: bool) -> None:
+        """Put right a finished run that was killed before its last rename, or has lost its best."""
+        if self.incoming.exists():
+            self.begin(saved)
+        if not has_best:
+            save_native(
+                self.best, saved.config, saved.weights, saved.tokenizer, step=saved.step, info=saved.info
+            )
 
     def _rotate(self) -> None:
         if self.latest.exists():

@@ -4,6 +4,8 @@ import ctypes
 import logging
 import platform
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -123,6 +125,26 @@ def choose_compile(train: TrainSection, hardware: Hardware, flops: float) -> boo
         log.warning("%s; running eagerly.", cause)
         return False
     return True
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA has a class for it."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
+
+
+@contextmanager
+def reporting_memory() -> Iterator[None]:
+    """For running out where a smaller micro-batch would not help."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SlmError(
+            "Out of memory for the model and its optimizer. Close other programs and repeat the command, "
+            "or lower model.n_layer or model.n_embd."
+        ) from error
 
 
 def keep_freed_memory() -> None:

@@ -6,18 +6,17 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
-from typing import TypeVar
 
 from slm_cli.errors import SlmError
 from slm_cli.train.signals import handling_stops
-
-T = TypeVar("T")
+from slm_cli.train.watcher import Outcome
 
 _GRACE_SECONDS = 3  # for the others to report, once one process has failed
 
 
-def launch(job: Callable[[], T], count: int) -> T:
+def launch(job: Callable[[], Outcome], count: int) -> Outcome:
     """Run `job` in `count` processes. Return the first one's result, or raise the first failure."""
     context, port = multiprocessing.get_context("spawn"), _free_port()
     pipes = [context.Pipe(duplex=False) for _ in range(count)]
@@ -31,7 +30,7 @@ def launch(job: Callable[[], T], count: int) -> T:
         for worker in filter(multiprocessing.Process.is_alive, workers):
             (worker.kill if signals.count(signal.SIGINT) > 1 else worker.terminate)()
 
-    reports: dict[int, T | SlmError] = {}
+    reports: dict[int, Outcome | SlmError] = {}
     with handling_stops(forward):
         for worker, (_, sender) in zip(workers, pipes, strict=True):
             worker.start()
@@ -53,7 +52,9 @@ def launch(job: Callable[[], T], count: int) -> T:
     for report in reports.values():
         if isinstance(report, SlmError):
             raise SystemExit(128 + signals[0]) if signals else report
-    return reports[0]  # type: ignore[return-value]
+    outcome = reports[0]
+    assert not isinstance(outcome, SlmError)
+    return replace(outcome, signal=signals[0]) if signals and outcome.signal else outcome
 
 
 def _work(job: Callable[[], object], rank: int, count: int, port: int, report: Connection) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from slm_cli.data.training import Batch
 from slm_cli.errors import SlmError
 from slm_cli.model.transformer import IGNORED
+from slm_cli.train.hardware import is_out_of_memory
 from slm_cli.train.objective import Objective
 from slm_cli.train.optimizer import Optimizer
 from slm_cli.train.world import World
@@ -39,13 +40,13 @@ class Learner:
 
     def replicate(self, batch: Batch) -> None:
         """Wrap the model in DDP. One rank cannot redo a step alone, so all first try `batch` for size."""
+        spare = [torch.empty_like(p) for p in self.objective.parameters() for _ in range(2)]
         self._within_memory(lambda: self._gradients(batch))
+        del spare  # stood for DDP's buckets and for gradients that outlast a micro-batch
         self.objective.zero_grad()
         self._fit(-self.world.highest(-self.micro_batch)[0])
         self.may_shrink = False
-        self.replicated = nn.parallel.DistributedDataParallel(
-            self.objective, broadcast_buffers=False, gradient_as_bucket_view=True
-        )
+        self.replicated = nn.parallel.DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
 
     def step(self, step: int, batch: Batch, ceiling: float) -> Tensor:
         """Train on the whole of `batch`. Returns its mean loss, or NaN if the step had to be skipped."""
@@ -107,7 +108,7 @@ class Learner:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             # Out here the traceback, and the activations that it holds, are gone.
             self.objective.zero_grad()
@@ -124,9 +125,3 @@ class Learner:
 
 def _count_targets(batch: Batch) -> int:
     return max(1, int(np.count_nonzero(batch.targets != IGNORED)))
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA has a class for it."""
-    phrases = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)

@@ -4,7 +4,7 @@ import importlib
 import json
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,17 +16,16 @@ Row = dict[str, Any]
 
 
 def read_rows(path: Path, last_step: int) -> tuple[list[Row], int]:
-    """The whole rows up to `last_step`, and the offset at which they end."""
-    rows, end = [], 0
+    """The rows up to `last_step`, and the offset at which they end. Other lines are passed over."""
+    rows, end, offset = [], 0, 0
     for line in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
-        try:
+        offset += len(line)
+        with suppress(ValueError, KeyError, TypeError):  # torn by a crash, or edited
             row = json.loads(line)
             if row["step"] > last_step or not line.endswith(b"\n"):
                 break
-        except (ValueError, KeyError, TypeError):  # torn by a crash
-            break
-        rows.append(row)
-        end += len(line)
+            rows.append(row)
+            end = offset
     return rows, end
 
 

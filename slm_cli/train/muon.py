@@ -85,6 +85,7 @@ class Muon:
             gradient.div_(divisor).nan_to_num_(0, 0, 0)
             momentum.lerp_(gradient, blend)
             ahead = gradient.lerp_(momentum, beta)[self.world.share(len(pieces))]  # Nesterov
+            ahead /= torch.linalg.vector_norm(ahead, dim=2, keepdim=True) + 1e-15  # no neuron is left behind
             update = self.world.gather(orthogonalise(ahead.to(self.dtype)), len(pieces))
             update = gradient.copy_(update).mul_(go * (-lr * _UPDATE_RMS * max(update.shape[1:]) ** 0.5))
             weights = [piece.parameter[piece.rows] for piece in pieces]

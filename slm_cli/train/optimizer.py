@@ -28,7 +28,6 @@ class Optimizer:
     def __init__(self, model: Transformer, tuning: Tuning, dtype: torch.dtype, world: World) -> None:
         self.tuning, self.scaled = tuning, dtype == torch.float16
         self.parameters = dict(model.named_parameters())
-        self.betas = _BETAS
         table = tensor_table(model.config)
         matrices = {}
         self.groups: dict[tuple[float, float], list[str]] = defaultdict(list)  # by rate factor and decay
@@ -71,6 +70,11 @@ class Optimizer:
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(self._gradients(*self.parameters))))
         applied = sane & norm.isfinite()
         divisor = torch.maximum(scale, norm / tuning.grad_clip) if tuning.grad_clip else scale
+        if norm.device.type == "mps":  # before torch 2.13 its AdamW ignores grad_scale and found_inf
+            if not applied:
+                return applied
+            torch._foreach_div_(self._gradients(*self.parameters), divisor.item())
+            divisor = torch.ones_like(divisor)
         go, lr = applied.float(), tuning.rate(step)
         self.updates += go
         for (factor, weight_decay), names in self.groups.items():

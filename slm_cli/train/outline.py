@@ -9,8 +9,10 @@ from slm_cli.numbers import short_count, short_duration
 from slm_cli.progress import Progress
 from slm_cli.recipe import Recipe
 from slm_cli.train import hardware as hw
-from slm_cli.train.plan import Plan, data_source, find_start, make_plan
-from slm_cli.train.tuning import choose_context, choose_sequences, count_steps
+from slm_cli.train.folder import RunFolder
+from slm_cli.train.plan import Plan, make_plan
+from slm_cli.train.start import data_source, find_start
+from slm_cli.train.tuning import Tuning, choose_context, choose_tuning
 from slm_cli.train.watcher import Outline
 
 log = logging.getLogger(__name__)
@@ -21,9 +23,13 @@ _LONG_RUN_SECONDS = 86_400
 def dry_run(recipe: Recipe, device: str, ranks: int, progress: Progress) -> Outline:
     """Local text is prepared, and so is ready for the real run. A hub dataset is left unread."""
     hardware = hw.find_hardware(pick_device(device), recipe.train.precision)
-    if not data_source(recipe).location.startswith("hf:"):
-        return outline(make_plan(recipe, find_start(recipe, None, progress), None, progress), hardware, ranks)
-    config = find_start(recipe, None, progress).config if recipe.train.init_from else recipe.model_config()
+    saved = RunFolder(recipe.out).last_save()
+    if not data_source(recipe).is_stream:
+        return outline(
+            make_plan(recipe, find_start(recipe, saved, progress), saved, progress), hardware, ranks
+        )
+    from_file = saved or recipe.train.init_from
+    config = find_start(recipe, saved, progress).config if from_file else recipe.model_config()
     return _sketch(recipe, config, hardware, ranks)
 
 
@@ -50,8 +56,7 @@ def warn_if_long(run: Outline) -> None:
 def outline(
     plan: Plan, hardware: hw.Hardware, ranks: int, micro_batch: int = 0, compiled: bool = False
 ) -> Outline:
-    tuning = plan.tuning
-    sketch = _sketch(plan.recipe, plan.config, hardware, ranks, (tuning.steps, tuning.sequences, micro_batch))
+    sketch = _sketch(plan.recipe, plan.config, hardware, ranks, plan.tuning, micro_batch)
     return replace(
         sketch,
         tokenizer=plan.data.tokenizer.kind,
@@ -66,15 +71,15 @@ def _sketch(
     config: ModelConfig,
     hardware: hw.Hardware,
     ranks: int,
-    known: tuple[int, int, int] = (0, 0, 0),
+    tuning: Tuning | None = None,
+    micro_batch: int = 0,
 ) -> Outline:
-    """The outline as far as the recipe gives it. `known` is steps, sequences and micro-batch, or zeros."""
-    train, context = recipe.train, choose_context(recipe, config)
-    sequences = known[1] or choose_sequences(train, context)
-    steps = known[0] or count_steps(train, sequences, context, windows=0)
-    micro_batch = known[2] or min(
-        hw.choose_micro_batch(config, train, hardware, context), -(-sequences // ranks)
-    )
+    """The outline as far as the recipe gives it. A budget in epochs has no steps until there is `tuning`."""
+    train = recipe.train
+    tuning = tuning or choose_tuning(train, config, choose_context(recipe, config), windows=0)
+    steps, sequences, context = tuning.steps, tuning.sequences, tuning.context
+    if not micro_batch:
+        micro_batch = min(hw.choose_micro_batch(config, train, hardware, context), -(-sequences // ranks))
     flops = hardware.peak_flops * (ranks if hardware.device.type == "cuda" else 1)
     peak = flops / hw.flops_per_token(config, context)
     return Outline(

@@ -20,8 +20,9 @@ from slm_cli.train.metrics import Metrics, read_rows
 from slm_cli.train.objective import Objective
 from slm_cli.train.optimizer import Optimizer
 from slm_cli.train.outline import check_feasible, outline
-from slm_cli.train.plan import Plan, Start, find_start, make_plan
+from slm_cli.train.plan import Plan, make_plan
 from slm_cli.train.saver import Saver
+from slm_cli.train.start import Start, find_start
 from slm_cli.train.watcher import Outcome, Watcher
 from slm_cli.train.world import World, join_world
 
@@ -33,7 +34,7 @@ _SAMPLE_TOKENS = 120
 def train(recipe: Recipe, device: str = "auto", watcher: Watcher | None = None) -> Outcome:
     """Start, resume or confirm the run in `recipe.out`."""
     watcher, folder = watcher or Watcher(), RunFolder(recipe.out)
-    with join_world(device) as world, ExitStack() as stack:
+    with hw.reporting_memory(), join_world(device) as world, ExitStack() as stack:
         if world.is_main:
             stack.enter_context(folder.owned())
         saved = folder.last_save()
@@ -42,12 +43,13 @@ def train(recipe: Recipe, device: str = "auto", watcher: Watcher | None = None) 
         start = find_start(recipe, saved or best, watcher.progress)
         check_feasible(recipe, start.config, hardware, world.size, warn=not saved)
         plan = make_plan(recipe, start, saved or best, watcher.progress)
+        plan.data.tokenizer.encode(recipe.log.prompt)  # a word that it lacks is refused now, not at the end
         tally = Tally.restore(saved.info) if saved else Tally()
         tally.best_val_loss = best.info["val_loss"] if best else None
         _check_agreement(world, plan, tally)
         if tally.step == plan.tuning.steps:
-            if world.is_main and folder.incoming.exists():  # killed just before the last rename
-                folder.begin(saved)
+            if world.is_main and saved:
+                folder.mend(saved, has_best=best is not None)
             return Outcome(tally.step, tally.step, read_rows(folder.metrics, tally.step)[0], trained=False)
 
         learner = make_learner(plan, start, saved, hardware, world)

@@ -34,7 +34,7 @@ class StopRequest:
 
     def __call__(self, number: int) -> None:
         """A second Ctrl-C leaves at once. Saves are atomic, so the last one is intact."""
-        self.number = number if number == signal.SIGINT else self.number or number
+        self.number = self.number or number
         self.interrupts += number == signal.SIGINT
         if self.interrupts > 1:
             os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")  # the live display hides the cursor

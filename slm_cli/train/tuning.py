@@ -98,4 +98,6 @@ def choose_tuning(train: TrainSection, config: ModelConfig, context: int, window
 
 
 def _choose_rate(train: TrainSection, config: ModelConfig, batch_tokens: int) -> float:
-    return 0.004 * (512 / config.n_embd) ** 0.5 / (20 if train.init_from else 1)
+    width = max(config.n_embd, 64)
+    rate = 0.004 * (512 / width) ** 0.5 if train.optimizer == "muon" else 0.4 / width
+    return rate / 10 if train.init_from else rate

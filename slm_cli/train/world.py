@@ -74,7 +74,9 @@ def join_world(device_name: str) -> Iterator[World]:
     size = int(os.environ.get("WORLD_SIZE", 1))
     if device.type == "cuda":
         if size > 1 or device.index is None:
-            device = pick_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= (found := torch.cuda.device_count()):
+            raise SlmError(f"Each process needs a GPU of its own, and there are {found}. Lower --nproc.")
         torch.cuda.set_device(device)
     if "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores, not a container's
         cores = usable_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -51,3 +51,9 @@ def test_chunked_loss(vocab_size, rows, dtype):
     assert_same(ours, F.cross_entropy((hidden @ head.T).mT, targets, reduction="sum"), inputs, dtype)
     with torch.no_grad():
         assert summed_loss(hidden.to(dtype), head, targets, rows).item() == pytest.approx(ours.item())
+
+
+def test_fp16_holds_the_head_gradient_of_many_large_states():
+    head = torch.zeros(4, 2, requires_grad=True)
+    summed_loss(torch.full((1, 4096, 2), 200.0).half(), head, torch.zeros(1, 4096).long(), 4096).backward()
+    assert head.grad[0, 0].item() == pytest.approx(-0.75 * 200 * 4096, rel=1e-2)

@@ -146,16 +146,16 @@ def test_a_larger_budget_goes_on_with_a_notice(here, caplog):
         ("model.n_layer=3", "model.n_layer: 2 before, 3 now"),
         ("train.lr=0.1", "train.lr: unset before, 0.1 now"),
         ("train.steps=15", "20 steps before, 15 now"),
-        ("data.source=other.txt", "data: "),
-        ("data.val_fraction=0.3", "data: "),
-        ("tokenizer.kind=sentencepiece", "tokenizer: bytes"),
+        ("data.source=other.txt", "data (the text"),
+        ("data.val_fraction=0.3", "data.val_fraction): "),
+        ("tokenizer.vocab_size=300", "tokenizer: bytes"),
     ],
 )
 def test_another_run_in_the_folder_is_refused_with_the_difference(here, slm, setting, difference):
     run(watcher=stop_at(7))
     write_corpus(here / "other.txt", words=1501)
     before = snapshot(here / "run")
-    assert difference in slm(*command(setting, "tokenizer.vocab_size=300"), status=1).err
+    assert difference in slm(*command(setting), status=1).err
     assert snapshot(here / "run") == before
 
 
@@ -186,3 +186,56 @@ def test_the_latest_save_alone_is_enough(here):
     shutil.copy(here / "first/latest.safetensors", here / "run")
     run()
     assert contents(here / "run/latest.safetensors") == contents(here / "whole/latest.safetensors")
+
+
+def test_a_run_whose_saves_were_removed_is_not_started_again(here, slm):
+    run()
+    for name in ("latest", "previous"):
+        (here / f"run/{name}.safetensors").unlink()
+    before = snapshot(here / "run")
+    assert "--init-from run" in slm(*command(), status=1).err
+    assert snapshot(here / "run") == before
+
+
+def test_a_crash_after_the_first_best_but_before_any_save_starts_again(here):
+    run("train.save_every=15", out="whole")
+    crash_at(12, "train.save_every=15")
+    run("train.save_every=15")
+    assert_identical(here / "run", here / "whole")
+
+
+def test_a_finished_run_replaces_a_damaged_best(here):
+    run()
+    before = contents(here / "run/best.safetensors")
+    (here / "run/best.safetensors").write_bytes(b"")
+    assert not run().trained
+    assert contents(here / "run/best.safetensors") == before
+
+
+def test_an_edited_line_of_metrics_costs_no_other(here):
+    whole = run(out="whole").rows
+    run(watcher=stop_at(12))
+    metrics = here / "run/metrics.jsonl"
+    metrics.write_text(metrics.read_text().replace("\n", "\n\n", 1))
+    assert [row["step"] for row in run().rows] == [row["step"] for row in whole]
+
+
+def test_a_resume_needs_no_tokenizer_file_but_notices_an_edited_one(here, slm):
+    slm("train-tokenizer", "corpus.txt", "--vocab-size=290", "--out=pieces.model")
+    run("tokenizer.path=pieces.model", watcher=stop_at(7))
+    (here / "pieces.model").unlink()
+    assert run("tokenizer.path=pieces.model").step == 20
+    slm("train-tokenizer", "corpus.txt", "--vocab-size=291", "--out=pieces.model")
+    assert "tokenizer: sentencepiece" in slm(*command(), "--tokenizer=pieces.model", status=1).err
+
+
+def test_a_fine_tune_is_held_to_its_identity_too(here, slm):
+    run(out="base")
+    run("train.init_from=base", watcher=stop_at(7))
+    for change, difference in (
+        ("model.n_layer=5", "model.n_layer"),
+        ("tokenizer.vocab_size=300", "tokenizer: "),
+    ):
+        for options in ([], ["--dry-run"]):
+            assert difference in slm(*command("train.init_from=base", change), *options, status=1).err
+    assert run(f"train.init_from={here / 'base'}").step == 20

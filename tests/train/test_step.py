@@ -81,7 +81,7 @@ def test_adamw_and_clipping_match_torch():
             {"params": [named[name] for name in names], "weight_decay": decay}
             for (_, decay), names in groups.items()
         ],
-        betas=ours.optimizer.betas,
+        betas=(0.9, 0.95),
         eps=1e-10,
     )
     assert all(decay == 0 for (_, decay), names in groups.items() if "embed.weight" in names)

@@ -1,0 +1,56 @@
+"""What makes a run the same run, and the refusal when a folder holds another."""
+
+from pathlib import Path
+from typing import Any
+
+from slm_cli.arch.config import ModelConfig
+from slm_cli.checkpoint.native import Native
+from slm_cli.errors import SlmError
+from slm_cli.recipe import Recipe
+from slm_cli.text.tokenizer import Tokenizer
+
+Identity = dict[str, Any]
+
+# The [train] keys that change what is learnt.
+_DEFINING = (
+    "batch_tokens", "context", "optimizer", "lr", "weight_decay", "grad_clip", "warmup_steps", "schedule",
+    "decay_fraction", "final_lr_fraction", "seed", "eval_tokens", "init_from",
+)  # fmt: skip
+_LABELS = {"data": "data (the text, data.val_source or data.val_fraction)"}
+
+
+def identify(
+    recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer | None = None, data: str = ""
+) -> Identity:
+    """As much as is known so far. The tokenizer and the data go by their digests, so files may move."""
+    identity = {f"model.{key}": value for key, value in config.to_dict().items()}
+    identity |= {f"train.{key}": getattr(recipe.train, key) for key in _DEFINING}
+    if tokenizer:
+        identity["tokenizer"] = f"{tokenizer.kind} {tokenizer.digest[:16]}"
+    return identity | ({"data": data[:16]} if data else {})
+
+
+def refuse_changes(recipe: Recipe, saved: Native, now: Identity) -> None:
+    before = dict(saved.info["identity"])
+    origins = before["train.init_from"], now["train.init_from"]
+    if all(origins) and len({Path(origin).expanduser().resolve() for origin in origins}) == 1:
+        del before["train.init_from"]
+    changes = [
+        f"{_LABELS.get(key, key)}: {_show(before[key])} before, {_show(value)} now"
+        for key, value in now.items()
+        if before.get(key, value) != value
+    ]
+    if changes:
+        raise different_run(recipe, changes)
+
+
+def different_run(recipe: Recipe, changes: list[str]) -> SlmError:
+    listed = "".join(f"\n  {change}" for change in changes)
+    return SlmError(
+        f"{recipe.out} holds a different run:{listed}\n"
+        "Undo the change to resume it, or choose another --out; --init-from can start from its weights."
+    )
+
+
+def _show(value: object) -> str:
+    return "unset" if value is None else str(value)
