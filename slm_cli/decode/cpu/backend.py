@@ -16,6 +16,7 @@ from slm_cli.errors import UsageError
 from slm_cli.machine import usable_cpus
 
 _WEIGHTS_PER_THREAD = 100_000  # in a layer; with fewer, a thread waits longer than it works
+_MOST_THREADS = 16  # by default: these fill the memory bus
 
 
 class CpuBackend:
@@ -38,7 +39,7 @@ class CpuBackend:
             raise UsageError(f"The number of threads must be at least 1, not {threads}.")
         self.config = config
         worthwhile = 1 + count_parameters(config) // config.n_layer // _WEIGHTS_PER_THREAD
-        self._team = Team(threads or min(usable_cpus(), worthwhile, 16))
+        self._team = Team(min(threads or min(worthwhile, _MOST_THREADS), usable_cpus()))
         self._weights = Weights(config, weights, quantize is not None, self._team)
         self._cache = Cache(config, "fp16" if quantize else "fp32")
         self._logits = zeros(1, padded(config.vocab_size))

@@ -15,7 +15,7 @@ SQUEEZE_FROM = 24_000_000
 """bf16 models with fewer weights fit in the CPU's cache, where expanding bf12 only costs time."""
 
 _FORMATS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-_SLAB = 1 << 19  # weights that a thread quantises at a time, few enough to stay in its cache
+_SLAB = 1 << 19  # weights that a thread converts at a time, few enough to stay in its cache
 
 
 class Balance(NamedTuple):

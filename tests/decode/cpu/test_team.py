@@ -108,3 +108,8 @@ def test_a_process_that_keeps_its_back_end_exits_cleanly_without_heavy_imports()
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout, done.stderr) == (0, "set()\n", "")
+
+
+def test_there_are_never_more_threads_than_cores_and_a_tiny_model_gets_one():
+    assert running_backend(100_000)._team.size == 9
+    assert running_backend(None)._team.size == 1

@@ -3,6 +3,8 @@
 A sequence's cache is a row of blocks of GROUP positions. For each layer and KV head, a block holds
 its keys as a [position, channel] matrix and then its values as a [channel, position] one, both in
 panels, so that the scores and the weighted sum are both ordinary tiles.
+
+`heads` counts KV heads, `sharing` the query heads on each, and `offset` is the layer's place in a block.
 """
 
 import math  # noqa: I001
@@ -52,13 +54,11 @@ def remember(format: str) -> Kernel:
             keys = as_items(caches[row] + block * block_bytes + offset + head * 2 * GROUP * whole * item)
             for member in range(sharing + 2):  # the queries that share this head, its key, its value
                 is_query, is_value = member < sharing, member > sharing
-                x = qkv + (
-                    row * stride + (head * sharing + member if is_query else member * heads + head) * dim
-                )
+                index = head * sharing + member if is_query else member * heads + head
+                x = qkv + (row * stride + index * dim)
                 if normed and not is_value:
-                    normalize(
-                        x, first, dim, False, gains + (0 if is_query else whole), gains + 2 * whole, eps[0]
-                    )
+                    gain, no_bias = gains + (0 if is_query else whole), gains + 2 * whole
+                    normalize(x, first, dim, False, gain, no_bias, eps[0])
                     x = first
                 if rotated and not is_value:
                     rotate(x, second, dim // 2, angles + positions[row] * dim)
@@ -116,10 +116,8 @@ def attend(format: str) -> Kernel:
         sums, scores = norms + GROUP, norms + (1 + TILE) * GROUP
         start, stop = _divide(part, parts, rows, heads, positions)
         for head in range(heads):
-            first, end = (
-                (start - head + heads - 1) // heads * sharing,
-                (stop - head + heads - 1) // heads * sharing,
-            )
+            first = (start - head + heads - 1) // heads * sharing  # counted in this head's queries
+            end = (stop - head + heads - 1) // heads * sharing
             while first < end:
                 cache, count = caches[first // sharing], 1
                 while count < min(TILE, end - first) and caches[(first + count) // sharing] == cache:
@@ -145,9 +143,8 @@ def attend(format: str) -> Kernel:
                         row, member = divmod(first + query, sharing)
                         target = out + (row * stride + (head * sharing + member) * dim + channel)
                         for i in range(0, PANEL, LANES):
-                            store_some(
-                                target + i, load(sums + (query * GROUP + i)) * norms[query], dim - channel - i
-                            )
+                            value = load(sums + (query * GROUP + i)) * norms[query]
+                            store_some(target + i, value, dim - channel - i)
                 first += count
 
     return kernel

@@ -1,7 +1,8 @@
 """A linear layer: `feed` readies the rows that a thread needs, and `multiply` runs its panels over them.
 
 A few rows are bound by memory, so the threads divide the matrix. Many rows are bound by arithmetic,
-so the threads divide the rows, which then stay in one core's cache from layer to layer.
+so the threads divide the rows, which then stay in one core's cache from layer to layer. A crew is the
+threads that have the same rows.
 """
 
 from slm_cli.decode.cpu.kernels.formats import PANEL, store_int16  # noqa: I001
@@ -62,11 +63,8 @@ def feed(quantized: bool) -> Kernel:
                     value = keep(load(x + i) * load(shrink + i), width - i, 0.0)
                     store(ready + i, value)
                     peak, product = at_least(peak, absolute(value)), fma(value, load(centre + i), product)
-                x, scale, offset = (
-                    ready,
-                    largest(peak) / 32767,
-                    total(product),
-                )  # a NaN lives on in the offset
+                # A NaN among the inputs lives on in the offset.
+                x, scale, offset = ready, largest(peak) / 32767, total(product)
             terms[2 * row], terms[2 * row + 1] = scale, offset
             for i in range(0, whole, LANES):
                 value, cell = keep(load(x + i), width - i, 0.0), (i // GROUP * rows + row) * GROUP + i % GROUP
@@ -113,7 +111,7 @@ def multiply(format: str) -> Kernel:
         spare, gated = as_bytes(inputs + rows * groups * GROUP), after == After.swiglu.value
         panels, member = (height * (1 + gated) + PANEL - 1) // PANEL, part % members
         laps, span = (rows + TILE - 1) // TILE, 1 if squeezed else groups
-        few, more = divmod(rows, laps)
+        (few, more), x_step = divmod(rows, laps), rows * row_bytes
         # The laps fetch what comes next between them, so that memory never rests.
         share, slowness = tiles_fetch // laps, laps * tile_step // tiles_fetch
         distance = _AHEAD if laps == 1 else max(_AHEAD, span * step)
@@ -127,19 +125,7 @@ def multiply(format: str) -> Kernel:
                 for lap in range(laps):
                     count, x = few + (lap < more), as_bytes(inputs) + (group * rows + row) * row_bytes
                     cells = sums + (row * GROUP if squeezed else 0)
-                    tile(
-                        count,
-                        cells,
-                        group > 0,
-                        span,
-                        w,
-                        tile_step,
-                        x,
-                        rows * row_bytes,
-                        ahead,
-                        share,
-                        slowness,
-                    )
+                    tile(count, cells, group > 0, span, w, tile_step, x, x_step, ahead, share, slowness)
                     if group + span == groups:
                         target = out + (first + row) * stride
                         _finish(cells, count, terms + 2 * row, panel, height, bias, after, target, stride)
