@@ -77,7 +77,7 @@ def _mismatches(layout: Layout, config: ModelConfig, tensors: Mapping[str, np.nd
 
 
 class Weights(Mapping[str, np.ndarray]):
-    """Stored tensors under our names, as views where possible. Each is refused unless it is finite."""
+    """Stored tensors under our names, as views (perhaps unaligned) where possible. Each must be finite."""
 
     def __init__(
         self, source: str, layout: Layout, config: ModelConfig, tensors: Mapping[str, np.ndarray]
@@ -95,7 +95,7 @@ class Weights(Mapping[str, np.ndarray]):
         pieces, dtype = self._pieces[name], self.dtype(name)
         parts = [_rearranged(self._checked(piece.name, dtype), piece, importing=True) for piece in pieces]
         if len(parts) == 1:
-            return np.require(parts[0], requirements="A")
+            return parts[0]
         array = np.concatenate(parts)
         self.release(name)
         return array

@@ -12,7 +12,7 @@ from slm_cli.cli import decoding as shared
 from slm_cli.cli.options import Json
 from slm_cli.cli.output import notice
 from slm_cli.decode.settings import Sampling
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, UsageError
 
 if TYPE_CHECKING:
     from slm_cli.decode.job import Completion
@@ -36,6 +36,8 @@ def chat(
     """Talk to a model. When input is piped, each line is a turn."""
     from slm_cli.decode.chat import Conversation
 
+    if prompt is None and sys.stdin is None:
+        raise UsageError("Standard input is closed, so there is nothing to answer. Give --prompt.")
     engine = load(compile)
     conversation = Conversation(engine, [] if system is None else [{"role": "system", "content": system}])
     if not engine.tokenizer.chat_template:

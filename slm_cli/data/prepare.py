@@ -135,5 +135,9 @@ def _bind(corpus: Corpus, tokenizer: Tokenizer) -> Corpus:
                 f"{corpus.folder} was prepared with another chat template than this model's. "
                 "Give the conversations themselves."
             )
-        tokenizer = tokenizer.with_settings(chat_template=theirs.chat_template)
+        # A base model's template may end replies with a token at which its config does not stop.
+        end = int(corpus.sequence(0)[0][-1])
+        is_new = end in tokenizer.controls.values() and end not in tokenizer.stop_ids
+        stop_ids = (*tokenizer.stop_ids, *[end] * is_new)
+        tokenizer = tokenizer.with_settings(chat_template=theirs.chat_template, stop_ids=stop_ids)
     return replace(corpus, tokenizer=tokenizer)

@@ -115,6 +115,8 @@ class InputFile:
         try:
             names = next(reader)
             header = [field_name(name) for name in names]
+            if doubled := [name for name in wanted if header.count(name) > 1]:
+                raise SlmError(f"{self.path} has two columns named {doubled[0]!r}. Rename one.")
             needed = max(index for index, name in enumerate(header) if name in wanted) + 1
             number = skipped + reader.line_num + 1
             for cells in reader:

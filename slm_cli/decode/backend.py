@@ -8,7 +8,7 @@ import numpy as np
 from slm_cli.arch.config import ModelConfig
 from slm_cli.decode.sampler import Sampler, Shortlist
 
-MAX_SLOTS = 64
+MAX_SLOTS = 32  # on a CPU, more add memory and almost no speed; a GPU takes twice as many
 CACHE_BYTES = 2 << 30
 
 
@@ -56,7 +56,8 @@ def step_tokens(backend: Backend) -> int:
     return 2048 if isinstance(backend, RemoteBackend) else 256
 
 
-def slots_for(config: ModelConfig, length: int) -> int:
+def slots_for(backend: Backend, length: int) -> int:
     """How many sequences of `length` tokens to run at once."""
+    config, most = backend.config, MAX_SLOTS * (2 if isinstance(backend, RemoteBackend) else 1)
     slot_bytes = 2 * 4 * config.n_layer * config.kv_dim * max(1, length)  # keys and values in float32
-    return max(1, min(MAX_SLOTS, CACHE_BYTES // slot_bytes))
+    return max(1, min(most, CACHE_BYTES // slot_bytes))

@@ -42,7 +42,7 @@ class Engine:
         if not fitted:
             return
         longest = max(len(prompt.ids) for prompt in fitted)
-        slots = slots_for(self.backend.config, min(self.context, longest + sampling.max_new_tokens))
+        slots = slots_for(self.backend, min(self.context, longest + sampling.max_new_tokens))
         slots = min(slots, len(fitted) * sampling.num_samples)
         with self._lock:
             if not fitted[0].is_turn:  # so that a call's timings do not depend on the call before it

@@ -57,7 +57,7 @@ def evaluate_choices(
     while done < len(questions):
         group = [_encode(engine, question, context) for question in questions[done : done + size]]
         longest = max(len(item.context) + max(map(len, item.choices)) for item in group)
-        group = group[: slots_for(engine.backend.config, longest)]
+        group = group[: slots_for(engine.backend, longest)]
         for question, logprobs in zip(questions[done : done + size], _logprobs(engine, group), strict=False):
             lengths = [len(choice) for choice in question.choices]
             right += int(logprobs.argmax() == question.answer)

@@ -44,7 +44,7 @@ def evaluate_text(
     backend, size = engine.backend, min(len(corpus), max_tokens or len(corpus))
     context = context_length(backend.config, context)
     typical = min(context, 64) if corpus.has_sequences else context
-    slots = min(slots_for(backend.config, context), math.ceil(step_tokens(backend) / typical))
+    slots = min(slots_for(backend, context), math.ceil(step_tokens(backend) / typical))
     occurrences = np.zeros(engine.vocab, np.int64)
 
     def passages() -> Iterator[Passage]:

@@ -171,6 +171,15 @@ def test_weights_are_found_in_a_tuple_and_beside_their_moving_average(slm, tmp_p
     assert copied.keys() == state.keys() and others == [entries["config"], 3]
 
 
+def test_unaligned_tensors_are_not_copied(tmp_path):
+    (model := stock("gpt2")).save_pretrained(tmp_path)
+    data = (file := tmp_path / "model.safetensors").read_bytes()
+    length = int.from_bytes(data[:8], "little")
+    file.write_bytes((length + 1).to_bytes(8, "little") + data[8 : 8 + length] + b" " + data[8 + length :])
+    assert not open_checkpoint(tmp_path).weights["embed.weight"].flags.aligned  # as in GPT-2's own file
+    close(our_logits(tmp_path), stock_logits(model))
+
+
 def test_the_folder_above_a_relative_path(tmp_path, monkeypatch):
     (inner := tmp_path / "out" / "logs").mkdir(parents=True)
     saved(tmp_path / "out" / "ckpt.pt", foreign("nanogpt")[0])

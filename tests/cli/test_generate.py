@@ -244,3 +244,8 @@ def test_a_name_that_starts_with_a_tilde_is_no_home_folder(slm, ckpt, tmp_path, 
 @pytest.mark.parametrize("command", [("generate", "--prompts-file"), ("eval", "--choices")])
 def test_an_unknown_encoding_is_wrong_usage(slm, ckpt, command):
     assert "klingon" in slm(*command, "a.jsonl", "--ckpt", ckpt, "--encoding", "klingon", status=2).err
+
+
+def test_chat_with_closed_input(slm, ckpt, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert "--prompt" in slm("chat", "--ckpt", ckpt, status=2).err

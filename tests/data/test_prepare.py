@@ -97,6 +97,17 @@ def test_sharegpt_rows_are_conversations(save):
     assert first.is_chat and ids_of(first) == ids_of(second)
 
 
+def test_the_token_that_ends_trained_replies_ends_generation(save):
+    letters = Chars.of("ab.!")
+    letters.controls = {"<eos>": 2, "<turn>": 3}
+    template = "{% for message in messages %}{{ message.content }}<turn>{% endfor %}"
+    source = save("a.jsonl", '{"instruction": "a", "output": "b"}')
+    assert prepare(source, letters.with_settings(eos_id=2, chat_template=template)).tokenizer.stop_ids == (
+        2,
+        3,
+    )
+
+
 def test_plain_text_needs_no_chat_template(save):
     letters = Chars.of("ab.")
     letters.controls = {}  # as in a model whose config ends documents with an ordinary token
@@ -135,6 +146,7 @@ def test_another_encoding_is_refused_until_it_is_named(save, encoding):
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}\n]', "line 3, is not valid JSON"),
         ("a.csv", "id,body\n1,x", "no column 'text'. Its header is: id,body"),
         ("a.csv", "id,type,body\n1,text,x\n2,image,y", "no column 'text'. Its header is: id,type,body"),
+        ("a.csv", "text,Text\na,b", "two columns named 'text'"),
         ("a.csv", "word\nbook\ntext\npage", "no column 'text'. Its header is: word"),
         ("a.csv", "id,text\n1,x\n2,one, two", "line 3, is not valid CSV"),
         ("a.csv", 'id,text\n1,"never closed\n2,x', "line 2, is not valid CSV"),

@@ -171,6 +171,6 @@ def test_a_wide_call_and_a_long_call_do_not_multiply():
     long = engine.stream(["x" * 2000], sampling)
     next(long)
     engine.generate(["a"] * 64, sampling)
-    assert (len(engine.backend.slots), engine.backend.length) == (64, 3)
+    assert (len(engine.backend.slots), engine.backend.length) == (backend.MAX_SLOTS, 3)
     *_, done = long
     assert (len(engine.backend.slots), done.token_ids) == (1, by_hand([ord("x")] * 2000, 2, 4096))
