@@ -12,10 +12,15 @@ from slm_cli.errors import SlmError
 _PARTIAL = ".slm-partial-"
 
 
+def user_path(path: str | Path) -> Path:
+    """With `~` expanded. `Path.expanduser` raises for a name such as `~draft.txt`, which is no user's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def cache_dir() -> Path:
     """The folder for what can be rebuilt: prepared data, trained tokenizers, compiled kernels."""
     if chosen := os.environ.get("SLM_CACHE"):
-        return Path(chosen).expanduser()
+        return user_path(chosen)
     import platformdirs
 
     return platformdirs.user_cache_path("slm")

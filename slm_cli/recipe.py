@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from slm_cli.arch.config import ModelConfig, parse_settings
 from slm_cli.arch.zoo import preset
 from slm_cli.errors import SlmError, suggest
-from slm_cli.files import shipped
+from slm_cli.files import shipped, user_path
 from slm_cli.settings import (
     ConfigError,
     Count,
@@ -99,7 +99,7 @@ class Recipe:
 
     @property
     def out(self) -> Path:
-        return Path(self.train.out or f"runs/{self.name}").expanduser()
+        return user_path(self.train.out or f"runs/{self.name}")
 
     def model_config(self, vocab_size: int | None = None) -> ModelConfig:
         """The model, for a vocabulary of `vocab_size` or else of the size that the recipe implies."""
@@ -126,7 +126,7 @@ def shipped_recipes() -> dict[str, Path]:
 
 def find_recipe(name: str) -> Path | None:
     """The TOML file that `name` stands for: a path, or else a shipped recipe."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.suffix.lower() == ".toml" and path.is_file():
         return path
     return shipped_recipes().get(path.stem) if name in (path.stem, f"recipes/{path.stem}.toml") else None
@@ -134,7 +134,7 @@ def find_recipe(name: str) -> Path | None:
 
 def load_recipe(name: str, assignments: Iterable[tuple[str, str, str]] = ()) -> Recipe:
     """Read and check a recipe, after applying each (section, key, value) of `assignments`."""
-    path = find_recipe(name) or Path(name).expanduser()
+    path = find_recipe(name) or user_path(name)
     if not path.is_file():
         raise SlmError(f"No recipe {name}: not a file, nor a shipped one. {suggest(name, shipped_recipes())}")
     try:

@@ -23,8 +23,7 @@ from slm_cli.checkpoint.values import FLOATS, cast, dtype_named, same_values
 from slm_cli.checkpoint.vocabulary import NoTokenizer
 from slm_cli.checkpoint.weights import exported
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.files import atomic
-from slm_cli.paths import user_path
+from slm_cli.files import atomic, user_path
 from slm_cli.text.subword import SentencePiece
 from slm_cli.text.tokenizer import Tokenizer
 

@@ -12,7 +12,7 @@ from slm_cli.checkpoint.containers.safetensors import read_safetensors
 from slm_cli.checkpoint.containers.torch_files import LEGACY_MAGIC, read_torch
 from slm_cli.checkpoint.problems import DamagedCheckpoint, listed
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.paths import user_path
+from slm_cli.files import user_path
 
 TORCH_ENDINGS = (".pt", ".pth", ".ckpt")
 RUN_FILES = ("best.safetensors", "latest.safetensors")

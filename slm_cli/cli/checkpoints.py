@@ -18,8 +18,8 @@ from slm_cli.cli.options import (
 )
 from slm_cli.cli.output import print_json, print_table, printable
 from slm_cli.errors import SlmError, suggest
+from slm_cli.files import user_path
 from slm_cli.numbers import short_bytes, short_count
-from slm_cli.paths import user_path
 
 if TYPE_CHECKING:
     from slm_cli.checkpoint.report import Report

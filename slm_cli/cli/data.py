@@ -8,9 +8,8 @@ import typer
 from slm_cli.cli.options import Encoding, Json, TextField, TokenizerName
 from slm_cli.cli.output import print_json, printable, progress_bar
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.files import atomic
+from slm_cli.files import atomic, user_path
 from slm_cli.numbers import parse_count
-from slm_cli.paths import user_path
 
 commands = typer.Typer()
 

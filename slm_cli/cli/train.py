@@ -80,7 +80,7 @@ def init(
     ] = None,
 ) -> None:
     """Write out a shipped recipe for editing."""
-    from slm_cli.files import atomic
+    from slm_cli.files import atomic, user_path
     from slm_cli.recipe import shipped_recipes
 
     texts = {name: path.read_text(encoding="utf-8") for name, path in shipped_recipes().items()}
@@ -91,7 +91,7 @@ def init(
     name = name.removesuffix(".toml")
     if name not in texts:
         raise UsageError(f"No shipped recipe is called {name}. {suggest(name, texts)}")
-    path = (out or Path(f"{name}.toml")).expanduser()
+    path = user_path(out or f"{name}.toml")
     if path.exists():
         raise SlmError(f"{path} exists. Name another file with --out.")
     with atomic(path) as draft:

@@ -12,8 +12,7 @@ from slm_cli.data.encoding import write_arrays
 from slm_cli.data.sources import MANIFEST, Source, hash_values
 from slm_cli.data.token_files import copy_token_files, open_token_files, token_files_tokenizer
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.files import atomic, cache_dir, clear_partials
-from slm_cli.paths import user_path
+from slm_cli.files import atomic, cache_dir, clear_partials, user_path
 from slm_cli.progress import Progress, silent
 from slm_cli.text.chat import default_template
 from slm_cli.text.tokenizer import Tokenizer

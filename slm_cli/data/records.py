@@ -12,7 +12,7 @@ Conversation = list[Message]
 
 _DEFAULT_FIELD = "text"  # unless another is named, conversations are looked for too
 _MESSAGE_FIELDS = ("messages", "conversations")
-_INSTRUCTION_FIELDS = ("instruction", "output", "input")
+_INSTRUCTION_FIELDS = ("instruction", "output", "input", "system", "history")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 
@@ -75,23 +75,35 @@ def _text(value: Any, field: str) -> str:
     return value
 
 
-def _instruction(instruction: Any, output: Any, extra: Any) -> Conversation:
+def _instruction(instruction: Any, output: Any, extra: Any, system: Any, history: Any) -> Conversation:
     task, reply = _text(instruction, "instruction").strip(), _text(output, "output").strip()
     extra = _text(extra, "input").strip()
     if not (task or extra or reply):
         return []
     # The parts travel beside the content for CyberSLM's template, which has a form of its own for them.
     asked = {"role": "user", "content": f"{task}\n\n{extra}".strip(), "instruction": task, "input": extra}
-    return [asked, {"role": "assistant", "content": reply}]
+    earlier = [{"role": "system", "content": system}] if _text(system, "system").strip() else []
+    for pair in _listed(history, "history"):
+        if not (isinstance(pair, list) and len(pair) == 2):
+            raise BadRow(f"write each turn of history as [question, answer], not {str(pair)[:80]}.")
+        earlier += [
+            {"role": role, "content": _text(text, "history")}
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+    return [*earlier, asked, {"role": "assistant", "content": reply}]
 
 
 def _messages(value: Any, field: str) -> Conversation:
+    return [_message(message) for message in _listed(value, field)]
+
+
+def _listed(value: Any, field: str) -> list[Any]:
     if isinstance(value, str):  # as JSON in a table's cell
         with suppress(ValueError, RecursionError):
             value = json.loads(value or "[]")
     if value is not None and not isinstance(value, list):
-        raise BadRow(f"{field} should be a JSON list of roles and contents, not {value!r:.60}. Mend the row.")
-    return [_message(message) for message in value or ()]
+        raise BadRow(f"{field} should be a JSON list of turns, not {value!r:.60}. Mend the row.")
+    return value or []
 
 
 def _message(message: Any) -> Message:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.paths import user_path
+from slm_cli.files import user_path
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,7 @@ import xxhash
 
 from slm_cli.data.rows import check_encoding, ending
 from slm_cli.errors import SlmError, UsageError, suggest
-from slm_cli.files import shipped
-from slm_cli.paths import user_path
+from slm_cli.files import shipped, user_path
 from slm_cli.progress import Progress, silent
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
     if array.dtype == ml_dtypes.bfloat16:
         return to_tensor(array.view(np.int16)).view(torch.bfloat16)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return torch.from_numpy(array)
+        return torch.from_numpy(np.require(array, requirements="A"))  # some files align nothing
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:

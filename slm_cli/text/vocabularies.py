@@ -11,7 +11,7 @@ from typing import Any
 
 from slm_cli import hub
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.paths import user_path
+from slm_cli.files import user_path
 from slm_cli.text.simple import Bytes, Chars, Words
 from slm_cli.text.subword import Gpt2, HuggingFace, SentencePiece
 from slm_cli.text.tokenizer import DESCRIPTION_VERSION, END_OF_TEXT, SETTINGS, Tokenizer

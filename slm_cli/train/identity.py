@@ -1,11 +1,11 @@
 """What makes a run the same run, and the refusal when a folder holds another."""
 
-from pathlib import Path
 from typing import Any
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.native import Native
 from slm_cli.errors import SlmError
+from slm_cli.files import user_path
 from slm_cli.recipe import Recipe
 from slm_cli.text.tokenizer import Tokenizer
 
@@ -33,7 +33,7 @@ def identify(
 def refuse_changes(recipe: Recipe, saved: Native, now: Identity) -> None:
     before = dict(saved.info["identity"])
     origins = before["train.init_from"], now["train.init_from"]
-    if all(origins) and len({Path(origin).expanduser().resolve() for origin in origins}) == 1:
+    if all(origins) and len({user_path(origin).resolve() for origin in origins}) == 1:
         del before["train.init_from"]
     changes = [
         f"{_LABELS.get(key, key)}: {_show(before[key])} before, {_show(value)} now"

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from slm_cli.data.prepare import prepared_tokenizer
 from slm_cli.data.sources import Source, hash_values
 from slm_cli.data.vocabulary import train_tokenizer
 from slm_cli.errors import SlmError
+from slm_cli.files import user_path
 from slm_cli.progress import Progress
 from slm_cli.recipe import DEFAULT_PIECES, Recipe
 from slm_cli.settings import ConfigError
@@ -68,7 +68,7 @@ def find_start(recipe: Recipe, saved: Native | None, progress: Progress) -> Star
 
 def _resumed_tokenizer(recipe: Recipe, saved: Native, progress: Progress) -> Tokenizer:
     path = recipe.tokenizer.path
-    may_be_edited = path and Path(path).expanduser().exists()
+    may_be_edited = path and user_path(path).exists()
     ignored = recipe.train.init_from and not _applicable(recipe, "tokenizer", asdict(recipe.tokenizer))
     if not ignored and (may_be_edited or tokenizer_request(recipe) != saved.info["tokenizer_request"]):
         refuse_changes(recipe, saved, identify(recipe, saved.config, _make_tokenizer(recipe, progress)))
