@@ -111,7 +111,7 @@ class Contest:
         quantized, exact = (
             _json_of([*command, *more])["perplexity"] for more in (["--quantize", "int8"], [])
         )
-        yield Row(f"{self.title}: perplexity {exact:.4f}", "int8, as a share", [100 * quantized / exact], "%")
+        yield Row(f"{self.title}: perplexity {exact:.4f}", "int8 adds", [100 * (quantized / exact - 1)], "%")
 
     def _race(
         self, title: str, contenders: dict, count: int, length: int, new: int, rounds: int
