@@ -85,7 +85,7 @@ def choose_tuning(train: TrainSection, config: ModelConfig, context: int, window
         sequences=sequences,
         context=context,
         optimizer=train.optimizer,
-        lr=train.lr or _choose_rate(train, config, sequences * context),
+        lr=train.lr or _choose_rate(train, config, steps),
         weight_decay=train.weight_decay,
         grad_clip=train.grad_clip,
         warmup_steps=min(steps // 20, 200) if train.warmup_steps is None else train.warmup_steps,
@@ -97,7 +97,11 @@ def choose_tuning(train: TrainSection, config: ModelConfig, context: int, window
     )
 
 
-def _choose_rate(train: TrainSection, config: ModelConfig, batch_tokens: int) -> float:
+def _choose_rate(train: TrainSection, config: ModelConfig, steps: int) -> float:
+    """Wider models and longer runs want less. Weights that are already trained want much less."""
     width = max(config.n_embd, 64)
-    rate = 0.004 * (512 / width) ** 0.5 if train.optimizer == "muon" else 0.4 / width
-    return rate / 10 if train.init_from else rate
+    if train.optimizer == "muon":
+        rate = 0.0055 * (512 / width) ** 0.5 * min(1, 400 / max(steps, 1)) ** 0.2
+    else:
+        rate = min(0.4 / width, 0.004)
+    return rate / 20 if train.init_from else rate
