@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,8 @@ from slm_cli.cli.app import main
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+# A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

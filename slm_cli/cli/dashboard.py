@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from slm_cli.arch.tensors import count_parameters
-from slm_cli.arch.zoo import family
 from slm_cli.cli.output import console, notice, printable, progress_bar
 from slm_cli.numbers import short_bytes, short_count, short_duration
 from slm_cli.train.metrics import Row
@@ -25,10 +24,10 @@ def describe(run: Outline) -> list[str]:
     budget += f" of {run.batch_tokens:,} tokens"
     if run.steps:
         budget += f" = {short_count(run.steps * run.batch_tokens)} tokens"
-    budget += f", {run.epochs:,.3g} epochs" if run.epochs and run.epochs < 100 else ""
-    budget += f", {run.epochs:,.0f} epochs" if run.epochs and run.epochs >= 100 else ""
+    if run.epochs:
+        budget += f", {run.epochs:,.{3 if run.epochs < 1 else 1}f} epochs"
     lines = {
-        "Model": f"{family(config) or 'custom'}, {count_parameters(config):,} parameters, "
+        "Model": f"{run.model}, {count_parameters(config):,} parameters, "
         f"{config.n_layer} × {config.n_embd}, context {config.block_size:,}",
         "Tokenizer": f"{run.tokenizer}, {config.vocab_size:,} tokens",
         "Data": run.data,
@@ -74,7 +73,7 @@ class Dashboard(Watcher, ExitStack):
 
     def started(self, outline: Outline, step: int) -> None:
         self._bars.close()
-        self._outline, self._steps, self._step, self._first_step = outline, outline.steps or 0, step, step
+        self._outline, self._steps, self._step = outline, outline.steps or 0, step
         self._began = time.monotonic()
         for line in describe(outline) + ([f"Resuming from step {step:,}."] if step else []):
             notice(line)

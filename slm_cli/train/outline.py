@@ -83,6 +83,7 @@ def _sketch(
     flops = hardware.peak_flops * (ranks if hardware.device.type == "cuda" else 1)
     peak = flops / hw.flops_per_token(config, context)
     return Outline(
+        model=train.init_from or recipe.preset or "",
         config=config,
         tokenizer=recipe.tokenizer.implied_kind,
         data=f"{recipe.data.source}, not read yet",

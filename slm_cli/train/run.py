@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import torch
 
 from slm_cli.checkpoint.native import Native
+from slm_cli.decode.chat import Conversation
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.settings import Sampling
 from slm_cli.decode.torch_backend import TorchBackend
@@ -111,9 +112,14 @@ def _check_agreement(world: World, plan: Plan, tally: Tally) -> None:
         )
 
 
-def _sample(plan: Plan, trained: Transformer) -> str | None:
+def _sample(plan: Plan, trained: Transformer) -> str:
     """Some text from the final weights, in a model of its own so that nothing is compiled again."""
     prompt, tokenizer = plan.recipe.log.prompt, plan.data.tokenizer
     model = Transformer.from_weights(plan.config, trained.weights(), trained.head_weight.device)
-    sampling = Sampling(max_new_tokens=_SAMPLE_TOKENS, seed=plan.tuning.seed)
-    return prompt + Engine(TorchBackend(model), tokenizer).generate([prompt], sampling)[0].text
+    engine = Engine(TorchBackend(model), tokenizer)
+    sampling = Sampling(max_new_tokens=min(_SAMPLE_TOKENS, 2 * plan.config.block_size), seed=plan.tuning.seed)
+    if not plan.data.is_chat:
+        return prompt + engine.generate([prompt], sampling)[0].text
+    conversation = Conversation(engine, [{"role": "user", "content": prompt or "Hello!"}])
+    list(conversation.reply(sampling))
+    return "\n".join(f"{message['role']}: {message['content']}" for message in conversation.messages)

@@ -10,6 +10,7 @@ from slm_cli.train.metrics import Row
 class Outline:
     """A run in figures. What is None depends on data that has not been read."""
 
+    model: str  # the preset, or the checkpoint that is being fine-tuned
     config: ModelConfig
     tokenizer: str
     data: str

@@ -1,5 +1,7 @@
 """The processes of one run, as torchrun or `--nproc` describes them in the environment."""
 
+import gc
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -86,6 +88,9 @@ def join_world(device_name: str) -> Iterator[World]:
         return
     if device.type == "mps":
         raise SlmError("MPS runs one process. Leave out --nproc, or add --device cpu.")
+    # The group's threads abort the process if they outlive the interpreter, so nothing may keep the group.
+    # This module would, as a default argument, were DDP left to import it later.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     try:
         yield World(device, dist.get_rank(), size)
@@ -93,4 +98,5 @@ def join_world(device_name: str) -> Iterator[World]:
         if isinstance(error, dist.DistError) or "gloo" in str(error):
             raise SlmError("Another process of this run has ended. The same command resumes it.") from error
         raise
+    gc.collect()
     dist.destroy_process_group()  # not after a failure, when it would wait for the others

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -239,3 +240,9 @@ def test_a_fine_tune_is_held_to_its_identity_too(here, slm):
         for options in ([], ["--dry-run"]):
             assert difference in slm(*command("train.init_from=base", change), *options, status=1).err
     assert run(f"train.init_from={here / 'base'}").step == 20
+
+
+def test_a_run_and_prepared_data_of_version_1_go_on(here, slm):
+    shutil.copytree(Path(__file__).parent / "files/version-1", here, dirs_exist_ok=True)
+    assert "Resuming from step 4" in slm("train", "recipe.toml", "--set=train.steps=12").err
+    assert load_native(here / "run/latest.safetensors").state["updates"] == 12
