@@ -42,7 +42,7 @@ def step_rates(device: str, preset: str = "smolgpt", rounds: int = 1, small: boo
             "train.eval_tokens": 1,
             **(SMALL if small else {}),
         }
-        slm = partial(isolated, ours, device=device)
+        slm = partial(isolated, ours, device=device, lean=True)
         peer = partial(isolated, usual, settings, device, lr=3e-4)
         if gpu:
             contenders = {

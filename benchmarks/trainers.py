@@ -5,6 +5,7 @@ The usual loop is the same architecture in transformers under torch's AdamW, on 
 
 import math
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -12,10 +13,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy as np
 import torch
 
+from slm_cli.machine import LEAN_MALLOC
 from slm_cli.model.transformer import Transformer
 from slm_cli.progress import silent
 from slm_cli.recipe import Recipe, load_recipe
@@ -38,8 +41,10 @@ class Result:
     curve: list[tuple[float, float]] = field(default_factory=list)  # seconds and training loss
 
 
-def isolated(trainer: Callable[..., Result], *args: object, **options: object) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def isolated(trainer: Callable[..., Result], *args: object, lean: bool = False, **options: object) -> Result:
+    """`lean` gives the process the allocator settings that `slm train` takes for a large model."""
+    environment = mock.patch.dict(os.environ, LEAN_MALLOC if lean else {})
+    with environment, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(trainer, *args, **options).result()
 
 

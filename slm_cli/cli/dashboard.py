@@ -1,6 +1,7 @@
 """Shows a training run: live on a terminal, as plain lines otherwise."""
 
 import sys
+import textwrap
 import time
 from contextlib import ExitStack
 from itertools import pairwise
@@ -35,7 +36,10 @@ def describe(run: Outline) -> list[str]:
         "Device": f"{run.hardware}, micro-batch {run.micro_batch}",
         "Memory": f"about {short_bytes(run.memory)}",
     }
-    return [f"{label:<10} {text}" for label, text in lines.items()]
+    return [
+        textwrap.fill(f"{label:<10} {text}", 80, subsequent_indent=" " * 11, break_long_words=False)
+        for label, text in lines.items()
+    ]
 
 
 def loss_curve(rows: list[Row]) -> str:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
+_LARGE_MODEL = 10_000_000  # parameters, without the embedding
+
 
 @commands.command(epilog="Example: slm train tiny --data book.txt --set train.steps=2000")
 def train(
@@ -62,7 +64,9 @@ def train(
     loaded = load_recipe(recipe, parse_assignments(settings) + given)
     if dry_run:
         _show_dry_run(loaded, device, nproc)
-    elif nproc > 1:
+        return
+    _restart_if_large(loaded)
+    if nproc > 1:
         from slm_cli.train.launch import launch
 
         _show_outcome(loaded, launch(partial(_run, loaded, device), nproc))
@@ -97,6 +101,17 @@ def init(
     with atomic(path) as draft:
         draft.write_text(texts[name], encoding="utf-8")
     notice(f"Wrote {path}. Edit it, then run: slm train {path}")
+
+
+def _restart_if_large(recipe: "Recipe") -> None:
+    """Become the same command under `LEAN_MALLOC`, unless the model is too small to repay the moment."""
+    from slm_cli.arch.tensors import count_parameters
+    from slm_cli.machine import LEAN_MALLOC
+
+    if sys.platform != "linux" or sys.argv[1:2] != ["train"] or LEAN_MALLOC.keys() & os.environ.keys():
+        return
+    if recipe.train.init_from or count_parameters(recipe.model_config(vocab_size=1)) > _LARGE_MODEL:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | LEAN_MALLOC)
 
 
 def _is_main() -> bool:

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from slm_cli.checkpoint.native import load_native
+from slm_cli.machine import LEAN_MALLOC
 from tests.runs import column, command, run, start, wait_for
 from tests.train.soak import soak
 
@@ -100,3 +101,13 @@ def test_a_dead_rank_ends_the_others(here):
     ranks[1].kill()
     assert "The same command resumes" in finish(process, 1)
     assert not any(rank.is_running() for rank in ranks)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="tunes glibc")
+def test_a_fine_tune_goes_on_under_the_lean_allocator(here):
+    run(out="base")
+    process = started(here, *ENDLESS, "--init-from=base")
+    environment = psutil.Process(process.pid).environ()
+    process.terminate()
+    finish(process, 143)
+    assert environment.items() >= LEAN_MALLOC.items()
