@@ -151,6 +151,7 @@ def _text_run(
         "data.source": data,
         "train.tokens": tokens,
         "train.eval_tokens": max(tokens // 30, 512),
+        "train.eval_every": 10**9,  # only at the ends, like the usual loop
     }
 
 
@@ -185,7 +186,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="step, tiny")
     parser.add_argument("--rates", type=float, nargs="+", default=(1e-3, 2e-3, 4e-3), help="race")
     parser.add_argument("--loops", nargs="+", default=("bf16", "bf16 compiled", "fp32"), help="race")
-    parser.add_argument("--shares", type=float, nargs="+", default=(0.5, 0.7), help="race")
+    parser.add_argument("--shares", type=float, nargs="+", default=(0.45, 0.6), help="race")
     parser.add_argument("--plot", type=Path, help="race")
     parser.add_argument("--peer", help="tiny: a command to time beside slm")
     parser.add_argument("--set", action="append", default=[], help="tiny: passed on to slm train")

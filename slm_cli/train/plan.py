@@ -52,7 +52,7 @@ class Plan:
 def make_plan(recipe: Recipe, start: Start, saved: Native | None, progress: Progress) -> Plan:
     train, section = recipe.train, recipe.data
     context = saved.info["tuning"]["context"] if saved else choose_context(recipe, start.config)
-    sequences = saved.info["tuning"]["sequences"] if saved else choose_sequences(train, context)
+    sequences = saved.info["tuning"]["sequences"] if saved else choose_sequences(train, start.config, context)
     budget = train.tokens or (train.steps or 0) * sequences * context
     data = training_data(
         data_source(recipe),

@@ -60,13 +60,15 @@ def choose_context(recipe: Recipe, config: ModelConfig) -> int:
     return train.context or min(longest, config.block_size)
 
 
-def choose_sequences(train: TrainSection, context: int, epoch_tokens: int = 0) -> int:
+def choose_sequences(train: TrainSection, config: ModelConfig, context: int, epoch_tokens: int = 0) -> int:
     """Sequences per step. The best batch grows with about the square root of the tokens trained on."""
     if train.batch_tokens:
         return max(1, train.batch_tokens // context)
     tokens = train.tokens or (train.epochs or 1) * epoch_tokens
     wanted = 4 * train.steps if train.steps else 2 * math.sqrt(tokens)
-    return 2 ** max(0, round(math.log2(min(max(wanted, 1024), 1 << 19) / context)))
+    # One Muon update costs about as much as a few times the width in tokens.
+    least = 1024 if train.init_from else max(1024, 8 * config.n_embd)
+    return 2 ** max(0, round(math.log2(min(max(wanted, least), 1 << 19) / context)))
 
 
 def count_steps(train: TrainSection, sequences: int, context: int, windows: int) -> int:
@@ -77,7 +79,7 @@ def count_steps(train: TrainSection, sequences: int, context: int, windows: int)
 
 
 def choose_tuning(train: TrainSection, config: ModelConfig, context: int, windows: int) -> Tuning:
-    sequences = choose_sequences(train, context, windows * context)
+    sequences = choose_sequences(train, config, context, windows * context)
     steps = count_steps(train, sequences, context, windows)
     eval_tokens = train.eval_tokens or min(max(steps * sequences * context // 100, 4096), 1 << 22)
     return Tuning(
