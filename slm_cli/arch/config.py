@@ -8,6 +8,7 @@ from slm_cli.settings import ConfigError, Count, Positive, ProperFraction, Range
 
 MAX_LAYERS = 10_000
 MAX_CONTEXT = 1 << 24
+IGNORED = -100  # a target that takes no part in the loss
 
 
 @dataclass(frozen=True)

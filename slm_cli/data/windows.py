@@ -10,9 +10,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from slm_cli.arch.config import IGNORED
 from slm_cli.data.corpus import Corpus
 
-IGNORED = -100
 Int64s = NDArray[np.int64]
 
 

@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from slm_cli.arch.config import ModelConfig
+from slm_cli.arch.config import IGNORED, ModelConfig
 from slm_cli.arch.tensors import tensor_table
 from slm_cli.model.arrays import to_array, to_tensor
 from slm_cli.model.layers import Attender, Block, Linear, Norm, Rotation
 
-IGNORED = -100  # a target that takes no part in the loss
 INIT_STD = 0.02
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from slm_cli.arch.config import IGNORED
 from slm_cli.data.training import Batch
 from slm_cli.errors import SlmError
-from slm_cli.model.transformer import IGNORED
 from slm_cli.train.hardware import is_out_of_memory
 from slm_cli.train.objective import Objective
 from slm_cli.train.optimizer import Optimizer
