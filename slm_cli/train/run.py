@@ -20,7 +20,7 @@ from slm_cli.train.loop import Loop, Recorder, Tally
 from slm_cli.train.metrics import Metrics, read_rows
 from slm_cli.train.objective import Objective
 from slm_cli.train.optimizer import Optimizer
-from slm_cli.train.outline import check_feasible, outline
+from slm_cli.train.outline import check_feasible, outline, warn_if_long
 from slm_cli.train.plan import Plan, make_plan
 from slm_cli.train.saver import Saver
 from slm_cli.train.start import Start, find_start
@@ -44,6 +44,8 @@ def train(recipe: Recipe, device: str = "auto", watcher: Watcher | None = None) 
         start = find_start(recipe, saved or best, watcher.progress)
         check_feasible(recipe, start.config, hardware, world.size, warn=not saved)
         plan = make_plan(recipe, start, saved or best, watcher.progress)
+        if not (saved or recipe.train.steps or recipe.train.tokens):  # epochs have a length only now
+            warn_if_long(outline(plan, hardware, world.size))
         plan.data.tokenizer.encode(recipe.log.prompt)  # a word that it lacks is refused now, not at the end
         tally = Tally.restore(saved.info) if saved else Tally()
         tally.best_val_loss = best.info["val_loss"] if best else None

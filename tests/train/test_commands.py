@@ -8,7 +8,7 @@ import pytest
 from slm_cli.checkpoint.native import load_native
 from slm_cli.recipe import load_recipe
 from slm_cli.train.run import train
-from tests.runs import column, command, recipe, rows, run
+from tests.runs import At, column, command, recipe, rows, run
 
 
 def test_minigpt_learns_its_two_sentences(slm):
@@ -66,6 +66,13 @@ def test_a_dry_run_reads_no_hub_dataset_and_warns_of_days(here, slm):
     assert "days" in shown.err
     assert "epochs" in slm(*command(), "--dry-run").out
     assert not (here / "run").exists() and not (here / "runs").exists()
+
+
+@pytest.mark.parametrize("budget", ["train.tokens=1e15", "train.epochs=1e9"])
+def test_a_run_of_days_says_so_once_at_its_start(budget, caplog):
+    with pytest.raises(ZeroDivisionError):
+        run(budget, watcher=At(1, lambda: 1 / 0))
+    assert caplog.text.count("days") == 1
 
 
 def test_a_model_too_large_for_the_machine_is_refused_at_once(slm):
