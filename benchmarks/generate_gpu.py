@@ -16,7 +16,7 @@ from benchmarks.stock import as_transformers
 from slm_cli.arch.zoo import preset
 from slm_cli.decode.cuda_graph import GraphBackend
 from slm_cli.decode.engine import Engine
-from slm_cli.decode.job import Prompt
+from slm_cli.decode.request import Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.decode.torch_backend import TorchBackend
 from slm_cli.model.device import inference_dtype, pick_device

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import slm_cli
-from slm_cli.decode.job import Prompt
+from slm_cli.decode.request import Prompt
 from slm_cli.decode.settings import Sampling
 
 CONTEXT = 1024

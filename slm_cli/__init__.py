@@ -10,7 +10,7 @@ __all__ = ["Completion", "Model", "SlmError", "load"]
 
 if TYPE_CHECKING:
     from slm_cli.api import Model, load
-    from slm_cli.decode.job import Completion
+    from slm_cli.decode.request import Completion
 else:
 
     def __getattr__(name: str) -> object:

@@ -8,7 +8,7 @@ from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.decode.chat import Conversation
 from slm_cli.decode.choose import choose_backend, open_backend
 from slm_cli.decode.engine import Engine
-from slm_cli.decode.job import Completion
+from slm_cli.decode.request import Completion
 from slm_cli.decode.settings import BackendName, Quantization, Sampling, SamplingOptions
 from slm_cli.errors import UsageError, suggest
 from slm_cli.text.chat import Message

@@ -15,7 +15,7 @@ from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError, UsageError
 
 if TYPE_CHECKING:
-    from slm_cli.decode.job import Completion
+    from slm_cli.decode.request import Completion
 
 commands = typer.Typer()
 

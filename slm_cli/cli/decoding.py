@@ -14,7 +14,7 @@ from slm_cli.decode.settings import BackendName, Quantization, Sampling
 
 if TYPE_CHECKING:
     from slm_cli.decode.engine import Engine
-    from slm_cli.decode.job import Completion
+    from slm_cli.decode.request import Completion
 
 Command = Callable[..., None]
 Loader = Callable[..., "Engine"]

@@ -50,9 +50,10 @@ def evaluate(
             corpus = prepare(source, engine.tokenizer, max_tokens=limit, progress=progress)
             corpus, part = (corpus.held_out, "the val files of ") if corpus.held_out else (corpus, "")
             notice(f"Scoring {part}{source}: {corpus.summary}.")
-            scores = asdict(evaluate_text(engine, corpus, context, limit, progress))
+            scores = asdict(evaluate_text(engine, [corpus], context, limit, progress))
         elif choices is not None and data is None:
-            from slm_cli.evaluate.choices import evaluate_choices, read_questions
+            from slm_cli.evaluate.choices import evaluate_choices
+            from slm_cli.evaluate.questions import read_questions
 
             questions = read_questions(choices, encoding)
             scores = asdict(evaluate_choices(load(), questions, context, progress))

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from slm_cli.data.documents import REMARKS
 from slm_cli.data.sources import MANIFEST, hash_files
 from slm_cli.errors import SlmError
 from slm_cli.numbers import short_count
@@ -28,11 +29,6 @@ from slm_cli.text.vocabularies import restore_tokenizer
 FORMAT_VERSION = 1
 ARRAYS = TOKENS, ENDS, TARGETS = "tokens.bin", "ends.bin", "targets.bin"
 VOCABULARY = "vocabulary"
-_REMARKS = {
-    "separators": "split at {:,} literal <|endoftext|>",
-    "empty": "{:,} empty skipped",
-    "no_reply": "{:,} without a reply skipped",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +39,7 @@ class Corpus:
     tokenizer: Tokenizer
     digest: str
     counts: Mapping[str, int] = field(default_factory=dict)
-    """What preparing found: documents, and the keys of _REMARKS."""
+    """What preparing found: documents, and the keys of REMARKS."""
     is_complete: bool = True
     """False if reading stopped at `max_tokens`."""
     is_chat: bool = False
@@ -84,9 +80,7 @@ class Corpus:
         if count := self.counts.get("documents"):
             unit = "conversation" if self.is_chat else "line" if self.has_sequences else "document"
             text += f" in {count:,} {unit}{'s' * (count != 1)}"
-        remarks = [
-            remark.format(self.counts[key]) for key, remark in _REMARKS.items() if self.counts.get(key)
-        ]
+        remarks = [remark.format(self.counts[key]) for key, remark in REMARKS.items() if self.counts.get(key)]
         return f"{text} ({'; '.join(remarks)})" if remarks else text
 
     @cached_property

@@ -11,6 +11,13 @@ from slm_cli.data.streams import stream_rows
 from slm_cli.errors import SlmError
 from slm_cli.text.tokenizer import END_OF_TEXT, PIECE
 
+REMARKS = {
+    "separators": "split at {:,} literal <|endoftext|>",
+    "empty": "{:,} empty skipped",
+    "no_reply": "{:,} without a reply skipped",
+}
+"""What a summary says of each count that a reader may keep."""
+
 Document = str | Iterator[str]
 """A short text, or a long one in blocks, which must be used up before the next is asked for."""
 
@@ -106,3 +113,7 @@ class Reader:
         if self.is_chat not in (None, is_chat):
             raise BadRow("the source mixes conversations and plain text. Keep them in separate sources.")
         self.is_chat = is_chat
+
+
+def open_reader(source: Source) -> Reader:
+    return Reader(source)

@@ -6,15 +6,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from slm_cli.data.conversations import chat_tokenizer, template_of
 from slm_cli.data.corpus import ARRAYS, FORMAT_VERSION, VOCABULARY, Corpus, open_folder, write_manifest
-from slm_cli.data.documents import Reader
+from slm_cli.data.documents import open_reader
 from slm_cli.data.encoding import write_arrays
 from slm_cli.data.sources import MANIFEST, Source, hash_values
 from slm_cli.data.token_files import copy_token_files, open_token_files, token_files_tokenizer
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import atomic, cache_dir, clear_partials, user_path
 from slm_cli.progress import Progress, silent
-from slm_cli.text.chat import default_template
 from slm_cli.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def prepare(
     if source.is_token_files and not out:
         return open_token_files(source, tokenizer, progress)
 
-    settings = (tokenizer.digest, tokenizer.bos_id, tokenizer.eos_id, _template(tokenizer))
+    settings = (tokenizer.digest, tokenizer.bos_id, tokenizer.eos_id, template_of(tokenizer))
     key = hash_values(FORMAT_VERSION, source.fingerprint(progress), settings)
     folder = user_path(out).resolve() if out else cache_dir() / "data" / key
     if (corpus := _reusable(folder, key, max_tokens)) is None:
@@ -78,12 +78,6 @@ def only_writer(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _template(tokenizer: Tokenizer) -> str | None:
-    with suppress(SlmError):  # a vocabulary that cannot chat can still read plain text
-        return tokenizer.chat_template or default_template(tokenizer)
-    return None
-
-
 def _reusable(folder: Path, key: str, max_tokens: int | None) -> Corpus | None:
     with suppress(SlmError):
         corpus, found = open_folder(folder, verify=True)
@@ -98,7 +92,7 @@ def _write(
     old = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
     if folder.is_file() or (old and not (MANIFEST in old and _OWN_FILES.issuperset(old))):
         raise SlmError(f"{folder} holds files that slm prepare did not write. Choose a new or empty folder.")
-    reader = Reader(source)
+    reader = open_reader(source)
     with atomic(folder) as draft:
         draft.mkdir()
         if source.is_token_files:
@@ -113,7 +107,7 @@ def _write(
             )
             raise SlmError(f"{source} holds {found}: found 0 tokens to learn from. Give other data.")
         if reader.is_chat:
-            tokenizer = tokenizer.with_settings(chat_template=_template(tokenizer))
+            tokenizer = tokenizer.with_settings(chat_template=template_of(tokenizer))
         facts = {"is_chat": bool(reader.is_chat), "is_complete": is_complete, "counts": dict(reader.counts)}
         write_manifest(draft, tokenizer, source=str(source), key=key, **facts)
         if old:  # moved, not deleted file by file, so that a kill leaves no folder that is half of one
@@ -129,14 +123,5 @@ def _bind(corpus: Corpus, tokenizer: Tokenizer) -> Corpus:
             "Choose that one (--tokenizer, or tokenizer.kind in a recipe), or give the text itself."
         )
     if corpus.is_chat:
-        if (theirs.chat_template, theirs.eos_id) != (_template(tokenizer), tokenizer.eos_id):
-            raise SlmError(
-                f"{corpus.folder} was prepared with another chat template than this model's. "
-                "Give the conversations themselves."
-            )
-        # A base model's template may end replies with a token at which its config does not stop.
-        end = int(corpus.sequence(0)[0][-1])
-        is_new = end in tokenizer.controls.values() and end not in tokenizer.stop_ids
-        stop_ids = (*tokenizer.stop_ids, *[end] * is_new)
-        tokenizer = tokenizer.with_settings(chat_template=theirs.chat_template, stop_ids=stop_ids)
+        tokenizer = chat_tokenizer(corpus, tokenizer)
     return replace(corpus, tokenizer=tokenizer)

@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 MANIFEST = "slm-data.json"
 """Marks a folder written by `slm prepare`."""
 
+READING_VERSION = 2
+"""Numbers the rules by which files become tokens. A run keeps the version that it began with."""
+
 JSON_ENDINGS = (".jsonl", ".ndjson", ".jsonlines", ".json")
 CSV_ENDINGS = (".csv", ".tsv")
 PARQUET_ENDINGS = (".parquet", ".pq")
@@ -43,6 +46,7 @@ class Source:
     location: str
     text_field: str = "text"
     encoding: str = "utf-8"
+    version: int = READING_VERSION
 
     def __post_init__(self) -> None:
         if not str(self).strip():
@@ -100,7 +104,8 @@ class Source:
     def fingerprint(self, progress: Progress = silent) -> str:
         """Changes whenever reading could give other documents. A stream is known only by its name."""
         content = str(self) if self.is_stream else hash_files(self.files, progress, self.size)
-        return hash_values(content, self.text_field, self.encoding, [ending(path) for path in self.files])
+        endings = [ending(path) for path in self.files]
+        return hash_values(content, self.text_field, self.encoding, endings, self.version)
 
     def _readable(self, found: Iterable[Path]) -> list[Path]:
         files = list(found)

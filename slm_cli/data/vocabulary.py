@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from slm_cli.data.documents import Reader
+from slm_cli.data.documents import Reader, open_reader
 from slm_cli.data.prepare import only_writer, prepared_tokenizer
 from slm_cli.data.sources import Source, hash_values
 from slm_cli.errors import SlmError, UsageError
@@ -96,7 +96,7 @@ def _train(source: Source, vocab_size: int, progress: Progress) -> bytes:
 
 def _sample(source: Source, budget: int, progress: Progress) -> list[str]:
     """About `budget` to twice `budget` characters, spread evenly over the files or from a stream's start."""
-    reader = Reader(source)
+    reader = open_reader(source)
     kept: list[str] = []
     size, stride, read = 0, 1, 0
     for index, excerpt in enumerate(_excerpts(reader)):

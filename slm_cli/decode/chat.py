@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Generator, Mapping, Sequence
 
 from slm_cli.decode.engine import Engine
-from slm_cli.decode.job import Completion, Prompt
+from slm_cli.decode.request import Completion, Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import UsageError
 from slm_cli.text.chat import Message, encode_chat, shared_prefix

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from slm_cli.decode.backend import Backend, RemoteBackend, Span, slots_for, step_tokens
-from slm_cli.decode.job import Completion, Job, Prompt
+from slm_cli.decode.request import Completion, Job, Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.text.chat import shared_prefix

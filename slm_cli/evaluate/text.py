@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,23 +35,31 @@ class TextScores:
 
 def evaluate_text(
     engine: Engine,
-    corpus: Corpus,
+    corpora: Sequence[Corpus],
     context: int | None = None,
     max_tokens: int | None = None,
     progress: Progress = silent,
 ) -> TextScores:
-    """Score the corpus's first `max_tokens` tokens. Of conversations, only the replies count."""
-    backend, size = engine.backend, min(len(corpus), max_tokens or len(corpus))
+    """Score the first `max_tokens` tokens of each corpus. Of conversations, only the replies count."""
+    backend = engine.backend
+    sizes = [min(len(corpus), max_tokens or len(corpus)) for corpus in corpora]
+    replies_only = all(corpus.is_chat for corpus in corpora)
     context = context_length(backend.config, context)
-    typical = min(context, 64) if corpus.has_sequences else context
+    typical = min(context, 64) if any(corpus.has_sequences for corpus in corpora) else context
     slots = min(slots_for(backend, context), math.ceil(step_tokens(backend) / typical))
     occurrences = np.zeros(engine.vocab, np.int64)
 
     def passages() -> Iterator[Passage]:
-        windows = (_sequence_windows if corpus.has_sequences else _text_windows)(corpus, size, context)
+        windows = (
+            window
+            for corpus, size in zip(corpora, sizes, strict=True)
+            for window in (_sequence_windows if corpus.has_sequences else _text_windows)(
+                corpus, size, context
+            )
+        )
         done = 0
         for index, (ids, labels) in enumerate(windows):
-            progress("Evaluating", done, size)
+            progress("Evaluating", done, sum(sizes))
             done += len(ids) - 1
             np.add.at(occurrences, labels[1:][labels[1:] != UNSCORED], 1)
             yield Passage(index % slots, 0, ids[:-1], labels[1:])
@@ -62,8 +70,9 @@ def evaluate_text(
         top1, top5 = top1 + int((rows[:, 1] < 1).sum()), top5 + int((rows[:, 1] < 5).sum())
     tokens = int(occurrences.sum())
     if not tokens:
-        needed = "a reply that starts within the context" if corpus.is_chat else "at least 2 tokens"
-        raise SlmError(f"The data ({corpus.summary}) has nothing to score: it needs {needed}.")
+        needed = "a reply that starts within the context" if replies_only else "at least 2 tokens"
+        summary = "; ".join(corpus.summary for corpus in corpora)
+        raise SlmError(f"The data ({summary}) has nothing to score: it needs {needed}.")
     seen = np.flatnonzero(occurrences).tolist()
     spelt = sum(int(occurrences[token]) * len(engine.tokenizer.token_bytes(token)) for token in seen)
     return TextScores(
@@ -76,7 +85,7 @@ def evaluate_text(
         top5_accuracy_stderr=standard_error(top5 / tokens, tokens),
         tokens=tokens,
         context=context,
-        replies_only=corpus.is_chat,
+        replies_only=replies_only,
     )
 
 

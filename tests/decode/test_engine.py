@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slm_cli.decode import backend
-from slm_cli.decode.job import Completion
+from slm_cli.decode.request import Completion
 from slm_cli.decode.settings import Sampling
 from slm_cli.decode.stops import StopFilter
 from tests.decode.fakes import EOS, fake_engine, hashed, scripted

@@ -41,6 +41,6 @@ def test_gpt2_has_the_same_loss(tmp_path):
     ours, theirs, tokenizer = both("openai-community/gpt2")
     (tmp_path / "text.txt").write_text(text := inspect.cleandoc(inspect.__doc__))
     ids = tokenizer(text, return_tensors="pt").input_ids
-    scores = evaluate_text(ours.engine, prepare(Source(str(tmp_path / "text.txt")), ours.tokenizer))
+    scores = evaluate_text(ours.engine, [prepare(Source(str(tmp_path / "text.txt")), ours.tokenizer)])
     assert scores.tokens == ids.numel() - 1
     assert scores.loss == pytest.approx(theirs(ids, labels=ids).loss.item(), abs=1e-4)

@@ -14,7 +14,8 @@ from slm_cli.decode.cuda_graph import GraphBackend
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.torch_backend import TorchBackend
 from slm_cli.errors import SlmError
-from slm_cli.evaluate.choices import Question, evaluate_choices, read_questions
+from slm_cli.evaluate.choices import Question, evaluate_choices
+from slm_cli.evaluate.questions import read_questions
 from slm_cli.evaluate.text import evaluate_text
 from slm_cli.model.transformer import Transformer
 from slm_cli.text.chat import encode_chat
@@ -64,7 +65,7 @@ def test_every_token_but_the_first_is_scored_once(engine, jsonl, context):
     targets = torch.tensor(ids[1:])
     loss, hits = F.cross_entropy(logits, targets).item(), logits.topk(5).indices == targets[:, None]
     scores = evaluate_text(
-        engine, prepare(Source(jsonl(*({"text": text} for text in texts))), BYTES), context
+        engine, [prepare(Source(jsonl(*({"text": text} for text in texts))), BYTES)], context
     )
     assert scores.tokens == len(targets)
     assert (scores.loss, scores.perplexity) == pytest.approx((loss, math.exp(loss)), rel=1e-4)
@@ -77,7 +78,7 @@ def test_every_token_but_the_first_is_scored_once(engine, jsonl, context):
 
 def test_max_tokens_holds_also_when_more_is_cached(jsonl):
     corpus = prepare(Source(jsonl({"text": "x" * 100})), BYTES)
-    assert evaluate_text(fake_engine(), corpus, max_tokens=60).tokens == 59
+    assert evaluate_text(fake_engine(), [corpus], max_tokens=60).tokens == 59
 
 
 def talk(*texts):
@@ -91,7 +92,7 @@ def test_only_replies_count_and_conversations_are_apart(engine, jsonl, caplog):
     for messages in good:
         ids, is_reply = encode_chat(BYTES, messages, add_generation_prompt=False)
         expected += losses_of(ids[:301])[is_reply[1:301]].tolist()
-    scores = evaluate_text(engine, prepare(Source(jsonl(*rows)), BYTES))
+    scores = evaluate_text(engine, [prepare(Source(jsonl(*rows)), BYTES)])
     assert (scores.tokens, scores.replies_only) == (len(expected), True)
     assert scores.loss == pytest.approx(sum(expected) / len(expected), rel=1e-4)
     assert "Cut 2 conversations" in caplog.text and "1 of them" in caplog.text
@@ -100,7 +101,7 @@ def test_only_replies_count_and_conversations_are_apart(engine, jsonl, caplog):
 @pytest.mark.parametrize("row", [{"text": "x"}, {"messages": talk("x" * 400, "too late")}])
 def test_nothing_to_score_is_refused(jsonl, row):
     with pytest.raises(SlmError, match="nothing to score"):
-        evaluate_text(fake_engine(), prepare(Source(jsonl(row)), BYTES))
+        evaluate_text(fake_engine(), [prepare(Source(jsonl(row)), BYTES)])
 
 
 def test_choices_are_ranked_by_their_log_probability(engine):
