@@ -1,10 +1,11 @@
 """Subword vocabularies, each run by its own library: GPT-2, SentencePiece and tokenizer.json."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -118,6 +119,10 @@ class SentencePiece(Tokenizer):
         model = self.processor
         return {model.IdToPiece(token): token for token in range(self.size) if model.IsControl(token)}
 
+    @property
+    def unk_id(self) -> int | None:
+        return int(self.processor.unk_id())
+
     @cached_property
     def _space_mark_ids(self) -> list[int]:
         """SentencePiece reads a literal ▁ as a space. An otherwise lossless model spells it in bytes."""
@@ -152,7 +157,7 @@ class HuggingFace(Tokenizer):
     def library(self) -> "tokenizers.Tokenizer":
         import tokenizers
 
-        library = tokenizers.Tokenizer.from_buffer(self.data)
+        library = tokenizers.Tokenizer.from_str(self.data.decode())
         library.encode_special_tokens = True  # that is, as text
         library.no_truncation()
         library.no_padding()
@@ -165,6 +170,13 @@ class HuggingFace(Tokenizer):
     @cached_property
     def controls(self) -> dict[str, int]:
         return {token.content: index for index, token in self._added.items() if token.special}
+
+    @cached_property
+    def unk_id(self) -> int | None:
+        model = json.loads(self.data)["model"]
+        if name := model.get("unk_token"):
+            return cast("int | None", self.library.token_to_id(name))
+        return cast("int | None", model.get("unk_id"))  # Unigram models give the id
 
     @cached_property
     def restarts_after_control(self) -> bool:

@@ -69,6 +69,30 @@ class Tokenizer(ABC):
         return self.controls.get("<s>") if self.bos_id is None else self.bos_id
 
     @property
+    def template_tokens(self) -> dict[str, str]:
+        """The variables that a chat template gets for special tokens: `bos_token`, `eos_token` and so on."""
+        names: dict[int | None, str] = {token: name for name, token in self.controls.items()}
+        return {"bos_token": names.get(self.template_bos_id, ""), "eos_token": names.get(self.eos_id, "")}
+
+    @property
+    def unk_id(self) -> int | None:
+        """The id that stands for text outside the vocabulary, if there is one."""
+        return None
+
+    @property
+    def document_start(self) -> tuple[int, ...]:
+        """What goes before a prompt, and before the first document of a corpus."""
+        return () if self.bos_id is None else (self.bos_id,)
+
+    @property
+    def document_separator(self) -> tuple[int, ...]:
+        """What goes between two documents: the end of one, then the start of the next."""
+        bos_also_ends = self.bos_id == self.eos_id or self.bos_id in self.stop_ids  # as in llama2.c
+        if self.eos_id is None or bos_also_ends:
+            return self.document_start
+        return (self.eos_id, *self.document_start)
+
+    @property
     def restarts_after_control(self) -> bool:
         """Whether what follows a control token is encoded as the start of a text."""
         return True

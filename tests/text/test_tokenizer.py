@@ -163,3 +163,19 @@ def test_a_file_that_is_no_tokenizer_is_refused(tmp_path, content):
 def test_half_a_character_is_refused(tokenizer):
     with pytest.raises(SlmError, match="no character"):
         tokenizer.encode("caf\udce9")
+
+
+@pytest.mark.parametrize(
+    ("settings", "start", "separator"),
+    [
+        ({"eos_id": 2}, (), (2,)),
+        ({"bos_id": 1, "eos_id": 2}, (1,), (2, 1)),
+        ({"bos_id": 1, "eos_id": 2, "stop_ids": (1, 2)}, (1,), (1,)),
+        ({"bos_id": 2, "eos_id": 2}, (2,), (2,)),
+        ({"bos_id": 1, "eos_id": None}, (1,), (1,)),
+        ({"eos_id": None}, (), ()),
+    ],
+)
+def test_documents_are_framed_by_the_start_and_end_tokens(settings, start, separator):
+    tokenizer = load_tokenizer("bytes").with_settings(**settings)
+    assert (tokenizer.document_start, tokenizer.document_separator) == (start, separator)
