@@ -175,7 +175,7 @@ class HuggingFace(Tokenizer):
     def unk_id(self) -> int | None:
         model = json.loads(self.data)["model"]
         if name := model.get("unk_token"):
-            return cast("int | None", self.library.token_to_id(name))
+            return self.library.token_to_id(name)
         return cast("int | None", model.get("unk_id"))  # Unigram models give the id
 
     @cached_property
