@@ -5,6 +5,7 @@ vocabulary      the tokenizer's data
 tokens.bin      little-endian ids: 16 bits each, or 32 for a vocabulary above 65,536
 ends.bin        for conversations and lines of words: where each ends, as 64-bit offsets
 targets.bin     with ends.bin: a byte for each id, 1 where the loss counts it
+firsts.bin      with ends.bin: a byte for each sequence, 0 where it continues the conversation before it
 """
 
 import json
@@ -27,7 +28,7 @@ from slm_cli.text.tokenizer import Ids, Tokenizer
 from slm_cli.text.vocabularies import restore_tokenizer
 
 FORMAT_VERSION = 1
-ARRAYS = TOKENS, ENDS, TARGETS = "tokens.bin", "ends.bin", "targets.bin"
+ARRAYS = TOKENS, ENDS, TARGETS, FIRSTS = "tokens.bin", "ends.bin", "targets.bin", "firsts.bin"
 VOCABULARY = "vocabulary"
 
 

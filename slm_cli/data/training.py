@@ -36,6 +36,7 @@ class TrainingData:
     """For conversations, with the chat template that was used."""
     is_chat: bool
     summary: str
+    version: int
 
 
 def training_data(
@@ -84,7 +85,7 @@ def training_data(
     val_identity = None if val is train else (val.tokens, _first_draws(val))
     digest = hash_values(tokenizer.digest, block_size, identity, val_identity)
     summary = "; ".join([corpus.summary, *remarks])
-    return TrainingData(train, val, digest, corpus.tokenizer, corpus.is_chat, summary)
+    return TrainingData(train, val, digest, corpus.tokenizer, corpus.is_chat, summary, source.version)
 
 
 def _first_draws(windows: Windows) -> str:

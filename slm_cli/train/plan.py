@@ -8,6 +8,7 @@ import numpy as np
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.native import Native
+from slm_cli.data.sources import READING_VERSION
 from slm_cli.data.training import Batch, TrainingData, training_data
 from slm_cli.progress import Progress
 from slm_cli.recipe import Recipe
@@ -46,6 +47,7 @@ class Plan:
             "identity": identify(self.recipe, self.config, self.data.tokenizer, self.data.digest),
             "tokenizer_request": tokenizer_request(self.recipe),
             "tuning": asdict(self.tuning),
+            "reading_version": self.data.version,
         }
 
 
@@ -54,11 +56,12 @@ def make_plan(recipe: Recipe, start: Start, saved: Native | None, progress: Prog
     context = saved.info["tuning"]["context"] if saved else choose_context(recipe, start.config)
     sequences = saved.info["tuning"]["sequences"] if saved else choose_sequences(train, start.config, context)
     budget = train.tokens or (train.steps or 0) * sequences * context
+    version = saved.info.get("reading_version", 1) if saved else READING_VERSION
     data = training_data(
-        data_source(recipe),
+        data_source(recipe, None, version),
         start.tokenizer,
         context,
-        val_source=data_source(recipe, section.val_source) if section.val_source else None,
+        val_source=data_source(recipe, section.val_source, version) if section.val_source else None,
         val_fraction=section.val_fraction,
         max_tokens=budget + sequences * context if budget else None,
         progress=progress,

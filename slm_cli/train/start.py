@@ -11,7 +11,7 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.native import Native
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.data.prepare import prepared_tokenizer
-from slm_cli.data.sources import Source, hash_values
+from slm_cli.data.sources import READING_VERSION, Source, hash_values
 from slm_cli.data.vocabulary import train_tokenizer
 from slm_cli.errors import SlmError
 from slm_cli.files import user_path
@@ -34,13 +34,13 @@ class Start:
     weights: Mapping[str, np.ndarray] | None = None
 
 
-def data_source(recipe: Recipe, location: str | None = None) -> Source:
+def data_source(recipe: Recipe, location: str | None = None, version: int = READING_VERSION) -> Source:
     location = location or recipe.data.source
     if not location:
         raise ConfigError(
             f"Recipe {recipe.name} names no text to train on. Add --data with a file or folder."
         )
-    return Source(location, recipe.data.text_field, recipe.data.encoding)
+    return Source(location, recipe.data.text_field, recipe.data.encoding, version)
 
 
 def tokenizer_request(recipe: Recipe) -> str:
