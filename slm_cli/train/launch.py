@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, UsageError
+from slm_cli.train.ranks import read_ranks
 from slm_cli.train.signals import handling_stops
 from slm_cli.train.watcher import Outcome
 
@@ -18,6 +19,11 @@ _GRACE_SECONDS = 3  # for the others to report, once one process has failed
 
 def launch(job: Callable[[], Outcome], count: int) -> Outcome:
     """Run `job` in `count` processes. Return the first one's result, or raise the first failure."""
+    if (copies := read_ranks().world_size) > 1:
+        raise UsageError(
+            f"A launcher has already started {copies} processes, and with --nproc each would begin a run "
+            "of its own. Leave out --nproc, and have the launcher start one process for each GPU."
+        )
     context, port = multiprocessing.get_context("spawn"), _free_port()
     pipes = [context.Pipe(duplex=False) for _ in range(count)]
     workers = [
@@ -74,6 +80,8 @@ def _work(job: Callable[[], object], rank: int, count: int, port: int, report: C
         report.send(error)
     except OSError as error:
         report.send(SlmError(str(error)))
+    except MemoryError:
+        report.send(SlmError(f"Process {rank} of the run ran out of memory. Lower --nproc."))
 
 
 def _stop_when_orphaned() -> None:

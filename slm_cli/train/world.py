@@ -1,12 +1,11 @@
-"""The processes of one run, as torchrun or `--nproc` describes them in the environment."""
+"""The processes of one run, and the collective operations between them."""
 
 import gc
-import importlib
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -16,10 +15,9 @@ from torch import Tensor
 from slm_cli.errors import SlmError
 from slm_cli.machine import usable_cpus
 from slm_cli.model.device import pick_device
+from slm_cli.train.ranks import read_ranks
 
 T = TypeVar("T")
-
-_PATIENCE = timedelta(hours=12)  # machines that each prepare a large corpus arrive far apart
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class World:
 
     def share(self, count: int) -> slice:
         """This rank's part of `count` things. The last ranks' parts may be short or empty."""
-        each = -(-count // self.size)
+        each = math.ceil(count / self.size)
         return slice(self.rank * each, (self.rank + 1) * each)
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -72,28 +70,30 @@ class World:
 
 @contextmanager
 def join_world(device_name: str) -> Iterator[World]:
+    ranks = read_ranks()
     device = pick_device(device_name)
-    size = int(os.environ.get("WORLD_SIZE", 1))
     if device.type == "cuda":
-        if size > 1 or device.index is None:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if ranks.world_size > 1 or device.index is None:
+            device = torch.device("cuda", ranks.local_rank)
         if device.index >= (found := torch.cuda.device_count()):
-            raise SlmError(f"Each process needs a GPU of its own, and there are {found}. Lower --nproc.")
+            raise SlmError(
+                f"Each process needs a GPU of its own, and process {device.index} of this machine sees "
+                f"{found}. Lower --nproc; under SLURM, ask for GPUs with --gpus-per-node."
+            )
         torch.cuda.set_device(device)
     if "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores, not a container's
-        cores = usable_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        cores = usable_cpus() // ranks.local_world_size
         torch.set_num_threads(max(1, min(cores, torch.get_num_threads())))
-    if size == 1:
+    if ranks.world_size == 1:
         yield World(device)
         return
     if device.type == "mps":
         raise SlmError("MPS runs one process. Leave out --nproc, or add --device cpu.")
-    # The group's threads abort the process if they outlive the interpreter, so nothing may keep the group.
-    # This module would, as a default argument, were DDP left to import it later.
-    importlib.import_module("torch.distributed.nn")
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    from slm_cli.train.rendezvous import init_process_group
+
+    init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", ranks)
     try:
-        yield World(device, dist.get_rank(), size)
+        yield World(device, ranks.rank, ranks.world_size)
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or "gloo" in str(error):
             raise SlmError("Another process of this run has ended. The same command resumes it.") from error
