@@ -1,20 +1,45 @@
 """Which device to use, and what arithmetic it is good at."""
 
+import logging
+import shutil
+
 import torch
 
 from slm_cli.errors import SlmError, UsageError
+
+log = logging.getLogger(__name__)
+
+# The largest inner size at which a device's matrix products are right. From 32,767, the GPUs of M1 and M2
+# Macs read past the end of the operands (PyTorch issue 195163). torch 2.14 avoids that for most 2-D
+# products, but not for batched ones, so the limit holds for every release.
+MAX_INNER_SIZE = {"mps": 32_766}
 
 
 def pick_device(name: str = "auto") -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
+        if advice := _cuda_build_advice():
+            log.warning(advice)
         return torch.device(next(kind for kind, present in available.items() if present))
     kind, colon, index = name.lower().partition(":")
     if kind not in available or (colon and not index.isdecimal()):
         raise UsageError(f"Unknown --device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
     if not available[kind] or (kind == "cuda" and int(index or 0) >= torch.cuda.device_count()):
-        raise SlmError(f"torch {torch.__version__} finds no {name} device here. Leave out --device.")
+        advice = _cuda_build_advice() if kind == "cuda" else None
+        raise SlmError(
+            advice or f"torch {torch.__version__} finds no {name} device here. Leave out --device."
+        )
     return torch.device(kind, int(index)) if kind == "cuda" and index else torch.device(kind)
+
+
+def _cuda_build_advice() -> str | None:
+    """What to tell the owner of an NVIDIA GPU whose torch is CPU-only, as pip's is on Windows."""
+    if torch.backends.cuda.is_built() or not shutil.which("nvidia-smi"):
+        return None
+    return (
+        f"This machine has an NVIDIA driver, but torch {torch.__version__} was built without CUDA. To use "
+        "the GPU, run `pip uninstall torch`, then the command from https://pytorch.org/get-started/locally/"
+    )
 
 
 def has_fast_bf16(device: torch.device) -> bool:

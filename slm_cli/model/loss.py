@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slm_cli.arch.config import IGNORED
+from slm_cli.model.device import MAX_INNER_SIZE
 
 ChunkLoss = Callable[[Tensor, Tensor, Tensor, int, bool], tuple[Tensor, Tensor | None]]
 
@@ -33,9 +34,20 @@ def summed_loss(
     hidden: Tensor, head: Tensor, targets: Tensor, rows: int, chunk: ChunkLoss = chunk_loss
 ) -> Tensor:
     """The sum of the losses of `hidden` [B, T, D] against `targets` [B, T], taken `rows` at a time."""
+    rows = min(rows, MAX_INNER_SIZE.get(hidden.device.type, rows))  # the head's gradient sums over the rows
     return _HeadLoss.apply(
         hidden.flatten(0, 1), head, targets.reshape(-1, 1), rows, chunk, torch.is_grad_enabled()
     )
+
+
+def _hidden_gradient(d_logits: Tensor, head: Tensor) -> Tensor:
+    """`d_logits @ head`, summed over slices of the vocabulary if the device cannot take it whole."""
+    limit = MAX_INNER_SIZE.get(head.device.type)
+    if limit is None or len(head) <= limit:
+        return d_logits @ head
+    slices = math.ceil(len(head) / limit)
+    pairs = zip(d_logits.chunk(slices, dim=1), head.chunk(slices), strict=True)
+    return torch.stack([columns.contiguous() @ rows for columns, rows in pairs]).sum(0)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -48,8 +60,10 @@ class _HeadLoss(torch.autograd.Function):
         vocab_size = len(head)
         head = head.detach().to(hidden.dtype)
         if head.dtype != torch.float32:
-            head = F.pad(head, (0, 0, 0, -vocab_size % _ALIGNMENT))
+            padded_size = math.ceil(vocab_size / _ALIGNMENT) * _ALIGNMENT
+            head = F.pad(head, (0, 0, 0, padded_size - vocab_size))
         counted = targets != IGNORED
+        # An ignored position becomes a zero state with target 0, so it adds nothing to the head's gradient.
         hidden, targets = hidden.detach() * counted, targets * counted
         losses, d_hidden = [], []
         d_head = torch.zeros_like(head, dtype=torch.float32) if training else None
@@ -57,7 +71,7 @@ class _HeadLoss(torch.autograd.Function):
             loss, d_logits = chunk(states, head, wanted, vocab_size, training)
             losses.append(loss)
             if d_logits is not None and d_head is not None:
-                d_hidden.append(d_logits @ head)
+                d_hidden.append(_hidden_gradient(d_logits, head))
                 if head.dtype == d_head.dtype:
                     d_head.addmm_(d_logits.T, states)
                 elif head.dtype == torch.float16:  # a sum over thousands of rows would overflow

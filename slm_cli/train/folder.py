@@ -1,8 +1,10 @@
 """The run folder: one owner at a time, and a good checkpoint in it at every instant."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
@@ -15,17 +17,21 @@ log = logging.getLogger(__name__)
 
 RUN_VERSION = 1
 
+# Windows refuses to rename, replace or remove a file that any process has open or memory-mapped.
+_MAPPING_LOCKS_FILES = os.name == "nt"
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.best = path / "best.safetensors"
+        self.incoming_best = path / "incoming-best.safetensors"  # a finished save that is not yet `best`
         self.incoming = path / "incoming.safetensors"  # a finished save that is not yet `latest`
         self.latest = path / "latest.safetensors"
         self.previous = path / "previous.safetensors"
         self.metrics = path / "metrics.jsonl"
         self._mark = path / ".slm-run"  # files of these names are ours; it is empty until the first save
-        self._files = (self.best, self.incoming, self.latest, self.previous, self.metrics)
+        self._files = (self.best, self.incoming_best, self.incoming, self.latest, self.previous, self.metrics)
         self._damaged: list[Path] = []
 
     @contextmanager
@@ -45,12 +51,15 @@ class RunFolder:
         try:
             yield
         finally:
-            with suppress(OSError):
-                if not self._mark.exists():  # nothing was started, so leave nothing behind
+            unused = not self._mark.exists()  # nothing was started, so leave nothing behind
+            if unused:
+                with suppress(OSError):  # on Windows it is the release that removes the file
                     Path(lock.lock_file).unlink()
+            lock.release()
+            if unused:
+                with suppress(OSError):
                     for folder in created:
                         folder.rmdir()
-            lock.release()
 
     def last_save(self) -> Native | None:
         """The newest checkpoint that is whole. Changes nothing."""
@@ -73,6 +82,12 @@ class RunFolder:
         return None
 
     def best_save(self) -> Native | None:
+        """The checkpoint with the lowest held-out loss, if it is whole. Call it after `last_save`."""
+        if self.incoming_best.exists():
+            try:
+                return self._load(self.incoming_best)
+            except DamagedCheckpoint:
+                self._damaged.append(self.incoming_best)
         with suppress(DamagedCheckpoint):
             return self._load(self.best) if self.best.exists() else None
         log.warning("%s is damaged, and will be replaced by later weights.", self.best)
@@ -87,8 +102,11 @@ class RunFolder:
             aside = path.replace(path.with_suffix(".damaged"))
             way_on = f"resuming from step {saved.step}" if saved else "no save is whole, so starting again"
             log.warning("%s is damaged (kept as %s); %s.", path, aside.name, way_on)
-        if self.incoming.exists():
-            self._rotate()
+        self._rotate()
+
+    def save_best(self, write: Callable[[Path], None]) -> None:
+        write(self.incoming_best)
+        self._rotate()
 
     def save_latest(self, write: Callable[[Path], None]) -> None:
         """The save before last goes only once the new one is safe."""
@@ -99,25 +117,57 @@ class RunFolder:
 
     def mend(self, saved: Native, has_best: bool) -> None:
         """Put right a finished run that was killed before its last rename, or has lost its best."""
-        if self.incoming.exists():
+        if self.incoming.exists() or self.incoming_best.exists():
             self.begin(saved)
         if not has_best:
-            save_native(
-                self.best, saved.config, saved.weights, saved.tokenizer, step=saved.step, info=saved.info
+            self.save_best(
+                lambda path: save_native(
+                    path, saved.config, saved.weights, saved.tokenizer, step=saved.step, info=saved.info
+                )
             )
 
     def _rotate(self) -> None:
-        if self.latest.exists():
-            self.latest.replace(self.previous)
-        self.incoming.replace(self.latest)
+        """Give finished saves their final names.
+
+        On Windows that fails while another program, such as `slm chat`, has the older save open. The newer
+        one then keeps its incoming name, from which a run resumes too, until the next call.
+        """
+        if self.incoming_best.exists():
+            _rename_unless_open(self.incoming_best, self.best)
+        if self.incoming.exists() and (
+            not self.latest.exists() or _rename_unless_open(self.latest, self.previous)
+        ):
+            _rename_unless_open(self.incoming, self.latest)
 
     def _load(self, path: Path) -> Native:
         checkpoint = load_native(path)
         version = checkpoint.info.get("run_version")
-        if version is None or (path != self.best and not checkpoint.state):
+        if version is None or (path not in (self.best, self.incoming_best) and not checkpoint.state):
             raise SlmError(
                 f"{path} is not a save of this run. Choose another --out; --init-from can start from it."
             )
         if version > RUN_VERSION:
             raise SlmError(f"{path} belongs to a run of a newer slm. Upgrade slm to resume it.")
-        return checkpoint
+        if not _MAPPING_LOCKS_FILES:
+            return checkpoint
+        return replace(  # with copies in place of the views, the mapping closes
+            checkpoint,
+            tensors={name: array.copy() for name, array in checkpoint.tensors.items()},
+            state={name: array.copy() for name, array in checkpoint.state.items()},
+        )
+
+
+def _rename_unless_open(source: Path, target: Path) -> bool:
+    try:
+        source.replace(target)
+    except PermissionError:
+        if not _MAPPING_LOCKS_FILES:
+            raise
+        log.warning(
+            "%s cannot become %s while another program has one of them open. Nothing is lost: it is renamed "
+            "at the next save, or when you repeat this command.",
+            source,
+            target.name,
+        )
+        return False
+    return True

@@ -14,7 +14,7 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import count_parameters, tensor_table
 from slm_cli.errors import SlmError
 from slm_cli.machine import usable_memory
-from slm_cli.model.device import has_fast_bf16
+from slm_cli.model.device import MAX_INNER_SIZE, has_fast_bf16
 from slm_cli.numbers import short_bytes, short_count
 from slm_cli.recipe import TrainSection
 
@@ -80,7 +80,8 @@ def flops_per_token(config: ModelConfig, context: int) -> int:
 def estimate_memory(config: ModelConfig, train: TrainSection, hardware: Hardware, tokens: int) -> int:
     """Peak bytes on the device for a micro-batch of `tokens`."""
     width, head = hardware.dtype.itemsize, config.vocab_size * config.n_embd
-    state = count_parameters(config) * (16 + width % 4)  # weights, gradients, moments, a 16-bit copy
+    half_precision_copy = 2 if width == 2 else 0
+    state = count_parameters(config) * (16 + half_precision_copy)  # fp32 weights, gradients and two moments
     loss = 12 * head + min(tokens, hardware.loss_rows(config)) * config.vocab_size * 12
     block = 10 * config.n_embd + 4 * (config.q_dim + 2 * config.kv_dim) + 4 * config.ffn_dim
     kept = block + config.n_layer * (config.n_embd if train.activation_checkpointing else block)
@@ -90,14 +91,35 @@ def estimate_memory(config: ModelConfig, train: TrainSection, hardware: Hardware
 def choose_micro_batch(config: ModelConfig, train: TrainSection, hardware: Hardware, context: int) -> int:
     """The most sequences to put through the model at once."""
     if train.micro_batch != "auto":
-        return train.micro_batch
+        sequences = limit_micro_batch(train.micro_batch, config, hardware, context)
+        if sequences < train.micro_batch:
+            log.info("%s takes a micro-batch of at most %d; the batch stays.", hardware.name, sequences)
+        return sequences
     tokens = _MICRO_TOKENS[hardware.device.type] * max(1, 512 // config.n_embd)
     if hardware.device.type == "cpu":
         tokens *= max(1, torch.get_num_threads() // 4)
     sequences, room = max(1, tokens // context), 0.8 * hardware.memory
     while sequences > 1 and estimate_memory(config, train, hardware, sequences * context) > room:
         sequences //= 2
-    return sequences
+    return limit_micro_batch(sequences, config, hardware, context)
+
+
+def limit_micro_batch(sequences: int, config: ModelConfig, hardware: Hardware, context: int) -> int:
+    """At most `sequences`, and few enough that the device gets every matrix product right.
+
+    A weight's gradient is a product whose inner size is the number of tokens in the micro-batch.
+    """
+    limit = MAX_INNER_SIZE.get(hardware.device.type)
+    if limit is None:
+        return sequences
+    matrices = [spec for spec in tensor_table(config).values() if spec.role in ("matrix", "residual")]
+    widest = max(max(spec.shape) for spec in matrices)
+    if max(context, widest) > limit:
+        raise SlmError(
+            f"{hardware.name} can give wrong gradients when the context ({context:,}) or the widest layer "
+            f"({widest:,}) is above {limit:,}. Lower train.context or the model's width, or add --device cpu."
+        )
+    return min(sequences, limit // context)
 
 
 def check_fits(config: ModelConfig, hardware: Hardware) -> None:

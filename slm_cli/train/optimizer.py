@@ -22,6 +22,8 @@ _BETAS = (0.9, 0.95)
 _EPSILON = 1e-10
 _FP16_SCALE = 2.0**14  # lifts fp16 gradients out of underflow; halved at each overflow
 _FP16_REGROWTH = 2 ** (1 / 2000)
+# Before torch 2.13, the fused AdamW of these devices ignores `grad_scale` and `found_inf`.
+_UNSCALED_ON_HOST = {"mps"}
 
 
 class Optimizer:
@@ -66,15 +68,22 @@ class Optimizer:
     @torch.no_grad()
     def step(self, step: int, sane: Tensor) -> Tensor:
         """Apply the gradients if `sane` and they are finite, and return whether they were applied."""
-        tuning, scale = self.tuning, self.fp16_scale if self.scaled else torch.ones_like(self.updates)
+        scale = self.fp16_scale if self.scaled else torch.ones_like(self.updates)
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(self._gradients(*self.parameters))))
         applied = sane & norm.isfinite()
-        divisor = torch.maximum(scale, norm / tuning.grad_clip) if tuning.grad_clip else scale
-        if norm.device.type == "mps":  # before torch 2.13 its AdamW ignores grad_scale and found_inf
-            if not applied:
-                return applied
+        divisor = torch.maximum(scale, norm / self.tuning.grad_clip) if self.tuning.grad_clip else scale
+        if norm.device.type not in _UNSCALED_ON_HOST:
+            self._update(step, divisor, applied)
+        elif applied:
             torch._foreach_div_(self._gradients(*self.parameters), divisor.item())
-            divisor = torch.ones_like(divisor)
+            self._update(step, torch.ones_like(divisor), applied)
+        if self.scaled:
+            self.fp16_scale *= torch.where(applied, _FP16_REGROWTH, 0.5)
+        return applied
+
+    def _update(self, step: int, divisor: Tensor, applied: Tensor) -> None:
+        """Step along the gradients divided by `divisor`. Nothing changes unless `applied` is true."""
+        tuning = self.tuning
         go, lr = applied.float(), tuning.rate(step)
         self.updates += go
         for (factor, weight_decay), names in self.groups.items():
@@ -96,9 +105,6 @@ class Optimizer:
                 found_inf=1 - go,
             )
         self.muon.step(lr, tuning.momentum(step), tuning.weight_decay, divisor, go)
-        if self.scaled:
-            self.fp16_scale *= torch.where(applied, _FP16_REGROWTH, 0.5)
-        return applied
 
     def _gradients(self, *names: str) -> list[Tensor]:
         return [gradient for name in names if (gradient := self.parameters[name].grad) is not None]
