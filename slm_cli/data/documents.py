@@ -4,11 +4,14 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from itertools import chain, groupby
 
-from slm_cli.data.records import BadRow, Conversation, choose_fields, read_record, wanted_fields
-from slm_cli.data.rows import InputFile, Row, ending
-from slm_cli.data.sources import CSV_ENDINGS, JSON_ENDINGS, PARQUET_ENDINGS, Source
+from slm_cli.data.json_rows import json_rows
+from slm_cli.data.records import BadRow, choose_fields, read_record, wanted_fields
+from slm_cli.data.rows import FileFormat, InputFile, Row
+from slm_cli.data.sources import Source
 from slm_cli.data.streams import stream_rows
+from slm_cli.data.tables import MissingColumn, csv_rows, parquet_rows
 from slm_cli.errors import SlmError
+from slm_cli.text.chat import Chat
 from slm_cli.text.tokenizer import END_OF_TEXT, PIECE
 
 REMARKS = {
@@ -42,7 +45,7 @@ class Reader:
         name, unit = (self._file.path, self._file.unit) if self._file else (self.source, "row")
         return f"{name}, {unit} {self._number}" if self._number else str(name)
 
-    def read(self) -> Generator[Document | Conversation, None, None]:
+    def read(self) -> Generator[Document | Chat, None, None]:
         try:
             if self.source.is_stream:
                 yield from self._from_rows(stream_rows(str(self.source), self._columns))
@@ -52,23 +55,35 @@ class Reader:
                 self._finished_bytes += path.stat().st_size
         except BadRow as error:
             raise SlmError(f"{self.where}: {error}") from None
+        except MissingColumn as error:
+            raise SlmError(
+                f"{error} Name the column with --text-field (data.text_field in a recipe)."
+            ) from None
 
-    def _from_file(self, file: InputFile) -> Iterator[Document | Conversation]:
-        kind = ending(file.path)
-        if kind in JSON_ENDINGS:
-            return self._from_rows(file.json_rows())
-        if kind in CSV_ENDINGS:
-            return self._from_rows(file.csv_rows(wanted_fields(self.source.text_field)))
-        if kind in PARQUET_ENDINGS:
-            return self._from_rows(file.parquet_rows(self._columns))
-        return self._from_text(file.blocks())
+    def _format(self, file: InputFile) -> FileFormat:
+        return file.format
 
-    def _from_rows(self, rows: Iterable[tuple[int, Row]]) -> Iterator[Document | Conversation]:
-        names, fields = None, {}
+    def _csv_rows(self, file: InputFile) -> Iterator[tuple[int, Row]]:
+        return csv_rows(file, wanted_fields(self.source.text_field))
+
+    def _record(self, row: Row) -> str | Chat:
+        value = read_record(row, choose_fields(list(row), self.source.text_field) if row else {})
+        return value if isinstance(value, str) else Chat(value)
+
+    def _from_file(self, file: InputFile) -> Iterator[Document | Chat]:
+        match self._format(file):
+            case "json":
+                return self._from_rows(json_rows(file))
+            case "csv":
+                return self._from_rows(self._csv_rows(file))
+            case "parquet":
+                return self._from_rows(parquet_rows(file, self._columns))
+            case "text":
+                return self._from_text(file.blocks())
+
+    def _from_rows(self, rows: Iterable[tuple[int, Row]]) -> Iterator[Document | Chat]:
         for self._number, row in rows:
-            if row.keys() != names:
-                names, fields = row.keys(), choose_fields(list(row), self.source.text_field) if row else {}
-            value = read_record(row, fields)
+            value = self._record(row)
             if not isinstance(value, str):
                 self._expect(is_chat=True)
                 yield value
@@ -116,4 +131,8 @@ class Reader:
 
 
 def open_reader(source: Source) -> Reader:
+    if source.version == 1:
+        from slm_cli.data.version1.reading import Version1Reader
+
+        return Version1Reader(source)
     return Reader(source)

@@ -1,23 +1,24 @@
 """Documents to the arrays of a prepared folder, on all cores and in bounded memory."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar, cast
 
 import numpy as np
 
-from slm_cli.data.corpus import ENDS, TARGETS, TOKENS, id_type
+from slm_cli.data.corpus import ENDS, FIRSTS, TARGETS, TOKENS, id_type
 from slm_cli.data.documents import Document, Reader
-from slm_cli.data.records import Conversation
 from slm_cli.data.rows import MAX_ROW_CHARS
+from slm_cli.data.version1 import reading as version1
 from slm_cli.errors import SlmError
 from slm_cli.machine import usable_cpus
 from slm_cli.progress import Progress
-from slm_cli.text.chat import encode_chat
+from slm_cli.text.chat import Chat
 from slm_cli.text.tokenizer import Ids, Tokenizer
 
 SEQUENCE_GROUP = 4096
@@ -29,6 +30,9 @@ _MAX_THREADS = 32  # one thread reads for all of them, and cannot feed more
 Job = list[str | list[str]]
 """A string continues a document. A list holds the starts of new ones, all but the last of them whole."""
 
+Sequences = Sequence[tuple[list[int], list[bool]]]
+"""What one conversation or line becomes: ids, each time with a mask of those that the loss counts."""
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -37,66 +41,111 @@ def write_arrays(
     folder: Path, reader: Reader, tokenizer: Tokenizer, max_tokens: int | None, progress: Progress
 ) -> bool:
     """Fill `folder` and `reader.counts`. Returns whether the source was read to its end."""
-
-    def report(written: int) -> None:
-        if max_tokens or reader.source.is_stream:
-            progress("Tokenising", written, max_tokens)
-        else:
-            progress("Tokenising", reader.position, reader.source.size)
-
+    writer = _ArrayWriter(folder, reader, tokenizer, max_tokens, progress)
     with closing(reader.read()) as rest:
         first = next(rest, None)
         if first is None:
             return True
         records = chain([first], rest)
         if reader.is_chat:
-            sequences = _conversations(cast(Iterable[Conversation], records), reader, tokenizer)
-        elif tokenizer.kind == "words":
-            sequences = _lines(cast(Iterable[Document], records), reader, tokenizer)
+            return writer.write_sequences(_conversations(cast(Iterable[Chat], records), reader, tokenizer))
+        documents = cast(Iterable[Document], records)
+        if tokenizer.kind == "words":
+            return writer.write_sequences(_lines(documents, reader, tokenizer))
+        return writer.write_text(documents)
+
+
+@dataclass
+class _ArrayWriter:
+    """Each `write_` method returns False if it stopped at `max_tokens`."""
+
+    folder: Path
+    reader: Reader
+    tokenizer: Tokenizer
+    max_tokens: int | None
+    progress: Progress
+
+    def write_text(self, documents: Iterable[Document]) -> bool:
+        """One run of ids: the start of a document, then the documents with separators between them."""
+        tokenizer, counts, dtype = self.tokenizer, self.reader.counts, id_type(self.tokenizer)
+        start, separator = tokenizer.document_start, tokenizer.document_separator
+        if self.reader.source.version == 1:
+            start, separator = (), _end_token(tokenizer)
+
+        def encode(job: Job) -> tuple[Ids, int]:
+            """The job's ids, with a separator before each document, and how many documents start in it."""
+            parts, count = [], 0
+            for item in job:
+                with _blaming(self.reader.source):
+                    if isinstance(item, str):
+                        parts.append(tokenizer.encode_piece(item, continued=True))
+                    else:
+                        parts += _separated(tokenizer, item, separator)
+                        count += len(item)
+            return np.concatenate(parts, dtype=dtype, casting="unsafe"), count
+
+        tokenizer.encode_joined([""])  # loads the library once, not in each thread
+        written = 0
+        results = _in_parallel(encode, _jobs(documents, tokenizer))
+        with (self.folder / TOKENS).open("wb") as file, closing(results):
+            for index, (ids, count) in enumerate(results):
+                if index == 0:
+                    ids = np.concatenate([np.array(start, dtype), ids[len(separator) :]])
+                counts["documents"] += count
+                if self.max_tokens is not None and written + len(ids) > self.max_tokens:
+                    room = self.max_tokens - written
+                    file.write(ids[:room].data)
+                    counts["documents"] -= int(np.isin(ids[room:], separator[-1:]).sum())
+                    return False
+                file.write(ids.data)
+                written += len(ids)
+                self._report(written)
+        return True
+
+    def write_sequences(self, items: Iterable[Sequences]) -> bool:
+        """Conversations or lines, each whole. A stream is cut only between groups."""
+        source, counts, dtype = self.reader.source, self.reader.counts, id_type(self.tokenizer)
+        group = SEQUENCE_GROUP if source.is_stream else 1
+        written = 0
+        with ExitStack() as stack:
+            tokens, ends, targets, firsts = (
+                stack.enter_context((self.folder / name).open("wb"))
+                for name in (TOKENS, ENDS, TARGETS, FIRSTS)
+            )
+            if source.version == 1:  # which had no such file, and its digest must not change
+                stack.callback((self.folder / FIRSTS).unlink)
+                stack.callback(firsts.close)
+            for sequences in items:
+                is_full = self.max_tokens is not None and written >= self.max_tokens
+                if is_full and counts["documents"] % group == 0:
+                    return False
+                for index, (ids, is_target) in enumerate(sequences):
+                    written += len(ids)
+                    tokens.write(np.array(ids, dtype).data)
+                    ends.write(written.to_bytes(8, "little"))
+                    targets.write(bytes(is_target))
+                    firsts.write(bytes([index == 0]))
+                counts["documents"] += 1
+                self._report(written)
+        return True
+
+    def _report(self, written: int) -> None:
+        if self.max_tokens or self.reader.source.is_stream:
+            self.progress("Tokenising", written, self.max_tokens)
         else:
-            documents = cast(Iterable[Document], records)
-            return _write_text(folder, documents, reader, tokenizer, max_tokens, report)
-        return _write_sequences(folder, sequences, reader, tokenizer, max_tokens, report)
+            self.progress("Tokenising", self.reader.position, self.reader.source.size)
 
 
-def _write_text(
-    folder: Path,
-    documents: Iterable[Document],
-    reader: Reader,
-    tokenizer: Tokenizer,
-    max_tokens: int | None,
-    report: Callable[[int], None],
-) -> bool:
-    dtype = id_type(tokenizer)
-    separator = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], dtype)
+def _end_token(tokenizer: Tokenizer) -> tuple[int, ...]:
+    return () if tokenizer.eos_id is None else (tokenizer.eos_id,)
 
-    def encode(job: Job) -> tuple[Ids, int]:
-        """The job's ids, and how many documents start in it."""
-        parts, count = [], 0
-        for item in job:
-            with _blaming(reader.source):
-                if isinstance(item, str):
-                    parts.append(tokenizer.encode_piece(item, continued=True))
-                else:
-                    parts += [separator, tokenizer.encode_joined(item)]
-                    count += len(item)
-        return np.concatenate(parts, dtype=dtype, casting="unsafe"), count
 
-    tokenizer.encode_joined([""])  # loads the library once, not in each thread
-    written, skip = 0, len(separator)  # the first document needs no separator before it
-    results = _in_parallel(encode, _jobs(documents, tokenizer))
-    with (folder / TOKENS).open("wb") as file, closing(results):
-        for ids, count in results:
-            ids, skip = ids[skip:], 0
-            reader.counts["documents"] += count
-            if max_tokens is not None and written + len(ids) > max_tokens:
-                file.write(ids[: max_tokens - written].data)
-                reader.counts["documents"] -= int(np.isin(ids[max_tokens - written :], separator).sum())
-                return False
-            file.write(ids.data)
-            written += len(ids)
-            report(written)
-    return True
+def _separated(tokenizer: Tokenizer, texts: list[str], separator: tuple[int, ...]) -> list[Ids]:
+    """The ids of several short documents, in parts, with `separator` before each document."""
+    separator_ids = np.array(separator, np.int32)
+    if separator == _end_token(tokenizer):  # some libraries then encode all of them in one call
+        return [separator_ids, tokenizer.encode_joined(texts)]
+    return [part for ids in tokenizer.encode_each(texts) for part in (separator_ids, ids)]
 
 
 def _jobs(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Job]:
@@ -132,48 +181,17 @@ def _in_parallel(work: Callable[[T], R], jobs: Iterable[T]) -> Generator[R, None
             yield pending.popleft().result()
 
 
-def _write_sequences(
-    folder: Path,
-    sequences: Iterable[tuple[list[int], list[bool]]],
-    reader: Reader,
-    tokenizer: Tokenizer,
-    max_tokens: int | None,
-    report: Callable[[int], None],
-) -> bool:
-    written, dtype = 0, id_type(tokenizer)
-    group = SEQUENCE_GROUP if reader.source.is_stream else 1
-    with ExitStack() as stack:
-        tokens, ends, targets = (
-            stack.enter_context((folder / name).open("wb")) for name in (TOKENS, ENDS, TARGETS)
-        )
-        for ids, is_target in sequences:
-            if max_tokens is not None and written >= max_tokens and reader.counts["documents"] % group == 0:
-                return False
-            written += len(ids)
-            tokens.write(np.array(ids, dtype).data)
-            ends.write(written.to_bytes(8, "little"))
-            targets.write(bytes(is_target))
-            reader.counts["documents"] += 1
-            report(written)
-    return True
-
-
-def _conversations(
-    conversations: Iterable[Conversation], reader: Reader, tokenizer: Tokenizer
-) -> Iterator[tuple[list[int], list[bool]]]:
-    for messages in conversations:
+def _conversations(chats: Iterable[Chat], reader: Reader, tokenizer: Tokenizer) -> Iterator[Sequences]:
+    for chat in chats:
         with _blaming(reader.where):
-            ids, is_reply = encode_chat(tokenizer, messages, add_generation_prompt=False)
-        if not any(is_reply[1:]):
+            sequences = version1.encode_conversation(tokenizer, chat)
+        if sequences:
+            yield sequences
+        else:
             reader.counts["no_reply"] += 1
-            continue
-        end = len(ids) - is_reply[::-1].index(True)  # nothing is learnt from what follows the last reply
-        yield ids[:end], is_reply[:end]
 
 
-def _lines(
-    documents: Iterable[Document], reader: Reader, tokenizer: Tokenizer
-) -> Iterator[tuple[list[int], list[bool]]]:
+def _lines(documents: Iterable[Document], reader: Reader, tokenizer: Tokenizer) -> Iterator[Sequences]:
     """A vocabulary of words has no end token, so each line stands alone."""
     for document in documents:
         held = ""
@@ -184,7 +202,7 @@ def _lines(
             for line in filter(None, map(str.strip, lines)):
                 with _blaming(reader.where):
                     ids = tokenizer.encode(line)
-                yield ids, [True] * len(ids)
+                yield [(ids, [True] * len(ids))]
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from slm_cli.data.json_rows import json_rows
 from slm_cli.data.rows import InputFile
 from slm_cli.errors import SlmError
 
@@ -17,7 +18,7 @@ class Question(NamedTuple):
 
 def read_questions(path: Path, encoding: str = "utf-8") -> list[Question]:
     file = InputFile(path, encoding)
-    questions = [_question(row, f"{path}, {file.unit} {number}") for number, row in file.json_rows()]
+    questions = [_question(row, f"{path}, {file.unit} {number}") for number, row in json_rows(file)]
     if not questions:
         raise SlmError(f'{path} holds no questions. Give JSONL rows with "context", "choices" and "answer".')
     return questions

@@ -1,11 +1,12 @@
 """Conversations to ids, through the one Jinja template that training, chat and the exports share."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from itertools import islice, zip_longest
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from slm_cli.errors import SlmError
 from slm_cli.text.tokenizer import Tokenizer
@@ -13,7 +14,21 @@ from slm_cli.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from jinja2 import Template
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation, as a template is given it."""
+
+    messages: Sequence[Message]
+
+    def __iter__(self) -> Iterator[Message]:
+        return iter(self.messages)
+
+    def texts(self) -> Iterator[str]:
+        return (message["content"] for message in self.messages)
+
 
 PLAIN_TEMPLATE = r"""
 {%- for message in messages -%}
