@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.decode.chat import Conversation
@@ -17,8 +17,10 @@ from slm_cli.text.chat import Message
 class Model:
     """A loaded model. The options of its methods are those of `slm generate`, with underscores."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, info: Mapping[str, Any] | None = None) -> None:
         self.engine = engine
+        self.info = info or {}
+        """What the checkpoint records about its training, such as `val_loss`."""
         self.config, self.tokenizer = engine.backend.config, engine.tokenizer
 
     def generate(self, prompts: str | Iterable[str], **options: Unpack[SamplingOptions]) -> list[Completion]:
@@ -79,7 +81,7 @@ def load(
         threads=threads,
         compile=compile,
     )
-    return Model(Engine(runner, vocabulary))
+    return Model(Engine(runner, vocabulary), checkpoint.info)
 
 
 def _sampling(options: SamplingOptions) -> Sampling:

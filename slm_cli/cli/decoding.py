@@ -13,12 +13,27 @@ from slm_cli.cli.output import print_json, printable
 from slm_cli.decode.settings import BackendName, Quantization, Sampling
 
 if TYPE_CHECKING:
+    from slm_cli.api import Model
     from slm_cli.decode.engine import Engine
     from slm_cli.decode.request import Completion
 
 Command = Callable[..., None]
-Loader = Callable[..., "Engine"]
 Compile = Annotated[bool, typer.Option("--compile", help="On a GPU: start a minute later, then run faster.")]
+
+
+class Loader:
+    """Loads the model on demand, so that a command can check its other inputs first."""
+
+    def __init__(self, ckpt: str, assignments: list[str] | None, **options: Any) -> None:
+        self._ckpt, self._assignments, self._options = ckpt, assignments, options
+
+    def model(self, compile: bool = False) -> "Model":
+        from slm_cli.api import load
+
+        return load(self._ckpt, settings=model_settings(self._assignments), compile=compile, **self._options)
+
+    def __call__(self, compile: bool = False) -> "Engine":
+        return self.model(compile).engine
 
 
 def with_options(**groups: Callable[..., object]) -> Callable[[Command], Command]:
@@ -60,23 +75,15 @@ def model_options(
         int | None, typer.Option(metavar="N", help="CPU threads. All usable cores by default.")
     ] = None,
 ) -> Loader:
-    """The model is loaded when the result is called, so that a command can check its other inputs first."""
-
-    def engine(compile: bool = False) -> "Engine":
-        from slm_cli.api import load
-
-        return load(
-            ckpt,
-            tokenizer=tokenizer,
-            settings=model_settings(assignments),
-            backend=backend,
-            device=device,
-            quantize=quantize,
-            threads=threads,
-            compile=compile,
-        ).engine
-
-    return engine
+    return Loader(
+        ckpt,
+        assignments,
+        tokenizer=tokenizer,
+        backend=backend,
+        device=device,
+        quantize=quantize,
+        threads=threads,
+    )
 
 
 def sampling_options(

@@ -57,7 +57,7 @@ class Engine:
 
     def encode(self, text: str) -> Prompt:
         tokenizer = self.tokenizer
-        ids = ([] if tokenizer.bos_id is None else [tokenizer.bos_id]) + tokenizer.encode(text)
+        ids = [*tokenizer.document_start, *tokenizer.encode(text)]
         return Prompt(text, ids or [tokenizer.eos_id or 0])  # with no prompt, start a new document
 
     def _fit(self, prompts: list[Prompt]) -> list[Prompt]:

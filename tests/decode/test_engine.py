@@ -166,6 +166,13 @@ def test_interleaved_streams_do_not_disturb_each_other():
     assert second.token_ids == by_hand(list(b"two"), 9, 48)
 
 
+@pytest.mark.xfail(strict=True, reason="each stream takes the other's slot")
+def test_streams_read_in_turn_compute_no_more_than_one_after_the_other():
+    engine, sampling = fake_engine(block_size=256), greedy(max_new_tokens=20)
+    list(zip(engine.stream(["a" * 50], sampling), engine.stream(["b" * 50], sampling), strict=True))
+    assert engine.backend.computed == 2 * (50 + 19)
+
+
 def test_a_wide_call_and_a_long_call_do_not_multiply():
     engine, sampling = fake_engine(block_size=4096), greedy(max_new_tokens=2)
     long = engine.stream(["x" * 2000], sampling)
