@@ -1,14 +1,24 @@
-"""Checks settings against a dataclass's annotations, whether they come from TOML, JSON or `--set`."""
+"""Checks settings against a dataclass's annotations, whether they come from TOML, JSON or `--set`.
+
+msgspec does the checking. This module adds the ways in which people type values, and the messages.
+It imports msgspec only on use, so that `--help` can import a dataclass that is annotated with its types.
+"""
 
 import math
 import re
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from slm_cli.errors import SlmError, suggest
 from slm_cli.numbers import parse_count
+
+_MAX_COUNT = 10**18
+_WORD = re.compile(r"""[^\s,"'\[\]]+""")
 
 
 class ConfigError(SlmError, ValueError):
@@ -17,26 +27,21 @@ class ConfigError(SlmError, ValueError):
 
 @dataclass(frozen=True)
 class Range:
-    """The finite values that a number may take."""
+    """The finite values that a number may take, as in `Annotated[float, Range(0, 1)]`."""
 
     low: float
     high: float = math.inf
     open_low: bool = False
     open_high: bool = False
 
-    def __contains__(self, number: float) -> bool:
-        above = number > self.low if self.open_low else number >= self.low
-        below = number < self.high if self.open_high else number <= self.high
-        return above and below and number != math.inf
-
     def __str__(self) -> str:
         low = f"{'above' if self.open_low else 'of at least'} {self.low:,}"
-        high = f" and {'below' if self.open_high else 'at most'} {self.high:,}"
-        return low if self.high == math.inf else low + high
+        high = f"{'below' if self.open_high else 'at most'} {self.high:,}"
+        return low if self.high >= _MAX_COUNT else f"{low} and {high}"
 
 
-Count = Annotated[int, Range(1, 10**18)]
-Natural = Annotated[int, Range(0, 10**18)]
+Count = Annotated[int, Range(1, _MAX_COUNT)]
+Natural = Annotated[int, Range(0, _MAX_COUNT)]
 Positive = Annotated[float, Range(0, open_low=True)]
 Fraction = Annotated[float, Range(0, 1)]
 ProperFraction = Annotated[float, Range(0, 1, open_high=True)]
@@ -45,45 +50,62 @@ ProperFraction = Annotated[float, Range(0, 1, open_high=True)]
 def parse_section(schema: type, section: str, values: Mapping[str, object]) -> dict[str, Any]:
     """Some of `schema`'s fields, each checked and converted to its type."""
     kinds = {field.name: field.type for field in fields(schema)}
-    parsed = {}
-    for key, value in values.items():
+    for key in values:
         if key not in kinds:
             raise ConfigError(f"Unknown setting {section}.{key}. {suggest(key, kinds)}")
-        try:
-            parsed[key] = _parse(kinds[key], value)
-        except (ValueError, OverflowError):
-            raise ConfigError(f"{section}.{key} must be {_describe(kinds[key])}, not {value!r}.") from None
-    return parsed
+    return {key: parse_value(f"{section}.{key}", kinds[key], value) for key, value in values.items()}
 
 
-def _parse(kind: Any, value: object) -> Any:
-    origin, args, text = get_origin(kind), get_args(kind), str(value).strip().lower()
-    if origin in (Union, UnionType):
-        for member in args:
-            try:
-                return _parse(member, value)
-            except ValueError:
-                continue
-    elif origin is Annotated:
-        if (number := _parse(args[0], value)) in args[1]:
-            return number
-    elif origin is Literal:
-        if text in args:
-            return text
-    elif origin is tuple:  # words: a TOML list, or "a b c" or "[a, b, c]" from the command line
-        words = re.findall(r"""[^\s,"'\[\]]+""", value) if isinstance(value, str) else value
-        if isinstance(words, list | tuple) and all(isinstance(word, str) for word in words):
-            return tuple(words)
-    elif kind is bool:
-        if text in ("true", "false"):
-            return text == "true"
-    elif kind is int:
+def parse_value(name: str, kind: Any, value: object) -> Any:
+    """`value` as the type `kind`. The error calls it `name`."""
+    import msgspec
+
+    for alternative in _alternatives(kind):
+        with suppress(ValueError, OverflowError, msgspec.ValidationError):
+            # Lax conversion reads "true" as a bool and "0.5" as a number, but would read "null" as None.
+            strict = alternative is NoneType
+            return msgspec.convert(_respell(alternative, value), _msgspec_type(alternative), strict=strict)
+    raise ConfigError(f"{name} must be {_describe(kind)}, not {value!r}.")
+
+
+def _respell(kind: Any, value: object) -> object:
+    """Rewrite spellings that people type and msgspec does not know: 2k, .5, AdamW, and a list as "a, b"."""
+    origin, args = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _respell(args[0], value)
+    if origin is tuple:
+        items = _WORD.findall(value) if isinstance(value, str) else value
+        return [_respell(args[0], item) for item in items] if isinstance(items, list | tuple) else value
+    if kind is int:
         return parse_count(value)
-    elif kind is float:
-        return float(text)
-    elif isinstance(value, kind):
-        return value
-    raise ValueError
+    if kind is float:
+        return float(str(value))
+    if origin is Literal or kind is bool:
+        return str(value).strip().lower()
+    return value
+
+
+def _alternatives(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+
+
+@cache
+def _msgspec_type(kind: Any) -> Any:
+    """`kind` with each `Range` as the constraint that msgspec reads."""
+    import msgspec
+
+    origin, args = get_origin(kind), get_args(kind)
+    if origin is tuple:
+        return tuple[_msgspec_type(args[0]), ...]  # type: ignore[misc]
+    if origin is not Annotated:
+        return kind
+    number, allowed = args
+    largest = _MAX_COUNT if number is int else sys.float_info.max
+    bounds = {
+        "gt" if allowed.open_low else "ge": allowed.low,
+        "lt" if allowed.open_high else "le": min(allowed.high, largest),
+    }
+    return Annotated[number, msgspec.Meta(**bounds)]
 
 
 def _describe(kind: Any) -> str:
@@ -91,8 +113,10 @@ def _describe(kind: Any) -> str:
     if origin in (Union, UnionType):
         return " or ".join(_describe(member) for member in args if member is not NoneType)
     if origin is Annotated:
-        return f"{_describe(args[0])} {args[1]}".removesuffix(f" and at most {10**18:,}")
+        return f"{_describe(args[0])} {args[1]}"
     if origin is Literal:
         return " or ".join(f'"{choice}"' for choice in args)
+    if origin is tuple:
+        return "a list of words" if args[0] is str else f"a list, each item {_describe(args[0])}"
     names = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-    return names.get(kind, "a list of words")
+    return names.get(kind, str(kind))
