@@ -1,6 +1,7 @@
 """Failures that a user can mend. The command line prints them without a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -14,6 +15,27 @@ class UsageError(SlmError, ValueError):
     """An option or argument is wrong in itself, whatever the files hold."""
 
     exit_status = 2
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. torch and the loader of shared libraries say so only in words."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    if isinstance(error, OSError) and error.errno is not None:
+        return error.errno == errno.ENOMEM
+    phrases = (
+        "out of memory",
+        "can't allocate memory",
+        "cannot allocate memory",
+        "not enough memory",
+        "bad_alloc",
+        "failed to map segment",
+        "can't start new thread",
+    )
+    text = str(error).lower()
+    return isinstance(error, RuntimeError | ImportError | OSError) and any(
+        phrase in text for phrase in phrases
+    )
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -20,7 +20,11 @@ TokenizerName = Annotated[
 ]
 ModelSettings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="model.KEY=VALUE", help="What a foreign file does not say. Repeatable."),
+    typer.Option(
+        "--set",
+        metavar="model.KEY=VALUE",
+        help="A model setting that the checkpoint does not record, such as model.n_head=8. Repeatable.",
+    ),
 ]
 TextField = Annotated[
     str, typer.Option("--text-field", metavar="NAME", help="The field or column that holds the text.")
