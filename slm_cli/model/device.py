@@ -18,21 +18,21 @@ MAX_INNER_SIZE = {"mps": 32_766}
 def pick_device(name: str = "auto") -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
-        if advice := _cuda_build_advice():
+        if advice := cuda_build_advice():
             log.warning(advice)
         return torch.device(next(kind for kind, present in available.items() if present))
     kind, colon, index = name.lower().partition(":")
     if kind not in available or (colon and not index.isdecimal()):
         raise UsageError(f"Unknown --device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
     if not available[kind] or (kind == "cuda" and int(index or 0) >= torch.cuda.device_count()):
-        advice = _cuda_build_advice() if kind == "cuda" else None
+        advice = cuda_build_advice() if kind == "cuda" else None
         raise SlmError(
             advice or f"torch {torch.__version__} finds no {name} device here. Leave out --device."
         )
     return torch.device(kind, int(index)) if kind == "cuda" and index else torch.device(kind)
 
 
-def _cuda_build_advice() -> str | None:
+def cuda_build_advice() -> str | None:
     """What to tell the owner of an NVIDIA GPU whose torch is CPU-only, as pip's is on Windows."""
     if torch.backends.cuda.is_built() or not shutil.which("nvidia-smi"):
         return None
