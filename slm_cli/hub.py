@@ -1,12 +1,71 @@
 """Files from the Hugging Face hub. A cached file costs no request and no import of the client."""
 
+import logging
 import os
+import re
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from slm_cli.errors import SlmError
+from slm_cli.files import read_json, user_path
+
+log = logging.getLogger(__name__)
 
 TIMEOUT_S = 10
+_REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".gguf", ".json", ".model", ".pkl", ".txt")
+
+
+@dataclass
+class ModelFolder:
+    """A model's files: a folder on disk, or a hub repository whose files are fetched when asked for."""
+
+    name: str  # as messages show it; for a repository, its id
+    path: Path | None = None  # None for a repository
+    _is_offline: bool = False
+
+    @classmethod
+    def local(cls, path: Path) -> "ModelFolder":
+        return cls(str(path), path)
+
+    def find(self, filename: str) -> Path | None:
+        if self.path is None:
+            return download(self.name, filename)
+        return self.path / filename if (self.path / filename).is_file() else None
+
+    def find_optional(self, filename: str) -> Path | None:
+        """For files that many models lack. A cached model opens offline, where that cannot be confirmed."""
+        if self._is_offline:
+            cached = _cache_entry(self.name, "snapshots", filename)
+            return cached if cached and cached.is_file() else None
+        try:
+            return self.find(filename)
+        except SlmError as error:
+            self._is_offline = True
+            log.warning("Using only the files of %s that are already cached. %s", self.name, error)
+            return None
+
+    def read_json(self, filename: str) -> dict[str, Any]:
+        """An optional JSON file. It is empty if there is none."""
+        path = self.find_optional(filename)
+        return read_json(path) if path else {}
+
+
+def open_repository(name: str, first_file: str) -> ModelFolder | None:
+    """The repository that `name` stands for, if it reads as OWNER/NAME and not as a mistyped path.
+
+    `first_file` is asked for at once, so that a name that is neither gets a message that says both.
+    """
+    path = user_path(name)
+    if not _REPO_ID.fullmatch(name) or path.suffix.lower() in _FILE_ENDINGS or path.parent.exists():
+        return None
+    try:
+        download(name, first_file)
+    except SlmError as error:
+        raise SlmError(f"{name}: no such file or folder, so it was taken for a hub id. {error}") from None
+    return ModelFolder(name)
 
 
 def download(repo: str, filename: str) -> Path | None:
@@ -23,6 +82,8 @@ def download(repo: str, filename: str) -> Path | None:
         # hf_hub_download retries for minutes without a network, so ask once first.
         client.get_hf_file_metadata(client.hf_hub_url(repo, filename), timeout=TIMEOUT_S)
         return Path(client.hf_hub_download(repo, filename))
+    except (AttributeError, ImportError, NameError, TypeError):
+        raise  # a fault of ours, not of the hub or the network
     except Exception as error:  # the client's HTTP library, and so its errors, differ between releases
         if http_status(error) != 404:
             raise SlmError(f"Cannot download {filename} of {repo}: {explain(error)}") from error
@@ -40,6 +101,11 @@ def http_status(error: BaseException) -> int | None:
 def explain(error: BaseException) -> str:
     """Why a request to the hub failed, and what to do about it."""
     status = http_status(error)
+    if status and error.response.headers.get("X-Error-Code") == "GatedRepo":  # type: ignore[attr-defined]
+        return (
+            f"it is gated (HTTP {status}). Ask for access on its page on the hub, "
+            "then log in with `hf auth login`."
+        )
     if status in (401, 403, 404):
         return (
             f"the hub does not have it, or it is private (HTTP {status}). "

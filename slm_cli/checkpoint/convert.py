@@ -1,6 +1,7 @@
 """`slm convert`: choose what to write, write it aside, read it back, and only then move it in place."""
 
 import logging
+import os
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,15 +16,15 @@ from slm_cli.checkpoint.copying import copy_state_dict
 from slm_cli.checkpoint.export.originals import ORIGINALS, original_entries
 from slm_cli.checkpoint.history import optimizer_state
 from slm_cli.checkpoint.layouts import NATIVE
-from slm_cli.checkpoint.locate import RUN_FILES, TORCH_ENDINGS, Place, locate, read_place
+from slm_cli.checkpoint.locate import HF_FILES, RUN_FILES, TORCH_ENDINGS, Place, locate, read_place
 from slm_cli.checkpoint.native import describe, is_native, tokenizer_tensor, write_native
-from slm_cli.checkpoint.open import Checkpoint, identify, open_checkpoint, verify
+from slm_cli.checkpoint.open import Checkpoint, identify, open_checkpoint, refuse_before_download, verify
 from slm_cli.checkpoint.problems import ReadBackFailed, UnknownModel
 from slm_cli.checkpoint.values import FLOATS, cast, dtype_named, same_values
 from slm_cli.checkpoint.vocabulary import NoTokenizer
 from slm_cli.checkpoint.weights import exported
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.files import atomic, user_path
+from slm_cli.files import atomic, clear_abandoned_drafts, user_path
 from slm_cli.text.subword import SentencePiece
 from slm_cli.text.tokenizer import Tokenizer
 
@@ -33,11 +34,12 @@ _CONTAINERS = dict.fromkeys(TORCH_ENDINGS, ".pt") | {".safetensors": ".safetenso
 _FOLDER = "no ending"
 _TARGETS = {"slm": (".safetensors", ".pt"), "hf": (_FOLDER,), "gguf": (".gguf",)}
 _TARGETS |= dict.fromkeys(ORIGINALS, (".pt",))
+_RUN_SAVES = (*RUN_FILES, "previous.safetensors", "incoming.safetensors")
 _STAGED = ".slm-new-model"
 _OLD_MODEL = (  # what a loader would prefer to the new files, or mix with them
     *("model.safetensors.index.json", "model.safetensors", "model-*-of-*.safetensors"),
     *("pytorch_model.bin.index.json", "pytorch_model.bin", "pytorch_model-*-of-*.bin"),
-    *("chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "added_tokens.json"),
 )
 
 
@@ -54,8 +56,13 @@ def convert(
 ) -> str:
     """Write `ckpt` to `dst`, and say what kind of file that is."""
     container = _container(dst, to, dtype)
+    for folder in (dst.parent, dst):
+        clear_abandoned_drafts(folder)
+    _check_outside_runs(dst)
     _check_free(dst, container == _FOLDER, force)
     place = locate(ckpt)
+    if to or tokenizer or settings or container in (_FOLDER, ".gguf"):  # else any state dict can be copied
+        refuse_before_download(place)
     contents = read_place(place)
     verify(contents)
     floats = dtype_named(dtype) if dtype in FLOATS else None
@@ -65,6 +72,7 @@ def convert(
         checkpoint: Checkpoint | None = identify(place, contents, settings)
     else:
         checkpoint = None if pt_to_pt else _if_described(place, contents, lenient=weights_only)
+    _check_source_survives(dst, place, contents, keeps_all=weights_only or (pt_to_pt and checkpoint is None))
     if checkpoint is None:
         if tokenizer or settings:
             log.warning("%s stays as it was, without --tokenizer and --set. --to slm would store them.", dst)
@@ -115,6 +123,30 @@ def _check_free(dst: Path, as_folder: bool, force: bool) -> None:
         raise SlmError(f"{dst} is a run folder, and would still open as that run. Give another name.")
     if dst.exists() and not force and (not as_folder or any(dst.iterdir())):
         raise SlmError(f"{dst} exists. Give another name, or add --force to replace it.")
+
+
+def _check_outside_runs(dst: Path) -> None:
+    for path in (dst, Path(os.path.realpath(dst))):
+        is_run = any((path.parent / name).exists() for name in (".slm-run", "metrics.jsonl"))
+        if is_run and path.name.lower() in _RUN_SAVES:
+            raise SlmError(
+                f"{dst} is one of the saves of the run in {path.parent}, which needs it to resume. "
+                "Give another name."
+            )
+
+
+def _check_source_survives(dst: Path, place: Place, contents: Contents, keeps_all: bool) -> None:
+    """A file may be converted in place only if that loses nothing and breaks no folder."""
+    if not (dst.is_file() and any(dst.samefile(file) for file in (contents.path, *contents.shards))):
+        return
+    if contents.shards or (contents.path.name in HF_FILES and place.find("config.json")):
+        raise SlmError(
+            f"{dst} is part of the model in {place.folder.name}, which would break. Give another name."
+        )
+    if optimizer_state(contents) and (is_native(contents) or not keeps_all):
+        raise SlmError(
+            f"{dst} holds optimizer state, which converting it in place would lose. Give another name."
+        )
 
 
 def _if_described(place: Place, contents: Contents, lenient: bool) -> Checkpoint | None:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from slm_cli.checkpoint.containers.contents import Contents, read_json
+from slm_cli.checkpoint.containers.contents import Contents
 from slm_cli.checkpoint.containers.torch_files import nested_dicts
 from slm_cli.checkpoint.locate import Place
 from slm_cli.checkpoint.native import STATE, is_native
 from slm_cli.errors import SlmError
+from slm_cli.files import read_json
 
 STEP_KEYS = ("step", "global_step", "iter_num", "completed_updates")
 LOSS_KEYS = ("train_loss", "val_loss", "best_val_loss", "loss")

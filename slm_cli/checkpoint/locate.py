@@ -1,24 +1,25 @@
 """From what the user typed to the contents of a file, told apart by content and not by name."""
 
+import logging
 import re
-from collections.abc import Callable
+import struct
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from slm_cli import hub
-from slm_cli.checkpoint.containers.contents import Contents, read_json
+from slm_cli.checkpoint.containers.contents import Contents
 from slm_cli.checkpoint.containers.safetensors import read_safetensors
 from slm_cli.checkpoint.containers.torch_files import LEGACY_MAGIC, read_torch
 from slm_cli.checkpoint.problems import DamagedCheckpoint, listed
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.files import user_path
+from slm_cli.files import read_json, user_path
+from slm_cli.hub import ModelFolder
+
+log = logging.getLogger(__name__)
 
 TORCH_ENDINGS = (".pt", ".pth", ".ckpt")
 RUN_FILES = ("best.safetensors", "latest.safetensors")
-_ENDINGS = (*TORCH_ENDINGS, ".safetensors", ".bin", ".gguf")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_HF_FILES = (
+HF_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -26,12 +27,17 @@ _HF_FILES = (
 )
 _FOLDER_FILES = (
     *RUN_FILES,
-    *_HF_FILES,
+    *HF_FILES,
     *("model.pt", "best.pt", "best/model.pt", "latest/model.pt", "ckpt.pt"),  # CyberSLM, nanoGPT, llama2.c
+)
+_LLAMA2C_EXPORT = (
+    "a model exported for llama2.c's run.c, which slm does not open. Give the ckpt.pt or other .pt file "
+    "that it was made from"
 )
 _IMPOSTORS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`",
     rb"(\xef\xbb\xbf)?\s*<[!?a-z]": "an HTML page, not a checkpoint. Download the raw file",
+    rb"24ka": _LLAMA2C_EXPORT,
     rb"GGUF": "a GGUF file, which slm writes but does not open. Give the checkpoint that it was made from",
     rb"\x1f\x8b": "a gzip archive. Unpack it first",
     rb"\x80[\x02-\x05]": "a plain pickle, which torch.save did not write. Give a model's checkpoint",
@@ -44,8 +50,11 @@ class Place:
     """A checkpoint's folder or hub repository."""
 
     name: str  # as messages show it
-    find: Callable[[str], Path | None]  # a file there, by name
+    folder: ModelFolder
     file: Path | None = None  # the weights, if the user named them or the folder has some
+
+    def find(self, name: str) -> Path | None:
+        return self.folder.find(name)
 
 
 def locate(ckpt: str | Path) -> Place:
@@ -55,30 +64,46 @@ def locate(ckpt: str | Path) -> Place:
     if path.is_dir():
         path = _weights_in(path) or path
     if path.is_dir():
-        return Place(str(path), partial(_existing, path))
+        return Place(str(path), ModelFolder.local(path))
     if path.is_file():
-        return Place(str(path), partial(_existing, path.parent), path)
-    name = str(ckpt)
-    if _HUB_ID.fullmatch(name) and path.suffix.lower() not in _ENDINGS and not path.parent.exists():
-        try:
-            hub.download(name, "config.json")
-        except SlmError as error:
-            raise SlmError(f"{name}: no such file or folder, so it was taken for a hub id. {error}") from None
-        return Place(name, partial(hub.download, name))
+        return Place(str(path), ModelFolder.local(path.parent), path)
+    if repository := hub.open_repository(str(ckpt), "config.json"):
+        return Place(repository.name, repository)
     raise SlmError(
-        f"{name}: no such file or folder. Give a run folder, a checkpoint file, "
+        f"{ckpt}: no such file or folder. Give a run folder, a checkpoint file, "
         "a Hugging Face folder or a hub id such as openai-community/gpt2."
     )
 
 
-def _existing(folder: Path, name: str) -> Path | None:
-    return folder / name if (folder / name).is_file() else None
+def holds_weights(name: str | Path) -> bool:
+    path = user_path(name)
+    if str(name).lower() in ("", "gpt2", "bytes"):
+        return False
+    if path.is_dir():
+        return _weights_in(path) is not None
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(32)
+    return _is_torch(start) or _is_safetensors(start)
+
+
+def _is_torch(start: bytes) -> bool:
+    return start.startswith(b"PK\x03\x04") or LEGACY_MAGIC in start[:32]
+
+
+def _is_safetensors(start: bytes) -> bool:
+    """A 64-bit length, then JSON. Text has no zero bytes, and no header is 2**56 bytes long."""
+    return start[7:9] == b"\0{"
+
+
+def _first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
 def _weights_in(folder: Path) -> Path | None:
-    for name in _FOLDER_FILES:
-        if found := _existing(folder, name):
-            return found
+    if found := _first_file(folder, _FOLDER_FILES) or _newest_trainer_save(folder):
+        return found
     if steps := sorted(folder.glob("ckpt_step_*.pt")) or sorted(folder.glob("step_*/model.pt")):
         return steps[-1]
     files = sorted(
@@ -88,11 +113,26 @@ def _weights_in(folder: Path) -> Path | None:
         raise SlmError(
             f"{folder} holds several checkpoints: {listed(file.name for file in files)}. Name one."
         )
-    return files[0] if files else None
+    return files[0] if files else _first_file(folder, ("model.bin",))  # read_file says what that is
+
+
+def _newest_trainer_save(folder: Path) -> Path | None:
+    """transformers' Trainer saves to checkpoint-STEP. One that was interrupted may have no weights yet."""
+    saves = {}
+    for save in folder.glob("checkpoint-*"):
+        if (step := re.fullmatch(r"checkpoint-(\d+)", save.name)) and (
+            weights := _first_file(save, HF_FILES)
+        ):
+            saves[int(step[1])] = weights
+    if not saves:
+        return None
+    newest = saves[max(saves)]
+    log.info("Using %s, the newest checkpoint in %s.", newest.parent.name, folder)
+    return newest
 
 
 def read_place(place: Place) -> Contents:
-    path = place.file or next(filter(None, map(place.find, _HF_FILES)), None)
+    path = place.file or next(filter(None, map(place.find, HF_FILES)), None)
     if path is None:
         raise SlmError(
             f"{place.name} holds no checkpoint (such as best.safetensors, model.safetensors or a .pt file). "
@@ -106,12 +146,25 @@ def read_file(path: Path) -> Contents:
         start = file.read(256)
     if not start:
         raise DamagedCheckpoint(path, "the file is empty")
-    if start.startswith(b"PK\x03\x04") or LEGACY_MAGIC in start[:32]:
+    if _is_torch(start):
         return read_torch(path)
-    if start[8:9] == b"{" and not start[:8].decode("latin-1").isprintable():
+    if _is_safetensors(start):
         return read_safetensors(path)
+    if _is_llama2c_version_0(start, path.stat().st_size):
+        raise SlmError(f"{path} is {_LLAMA2C_EXPORT}.")
     what = next(text for pattern, text in _IMPOSTORS.items() if re.match(pattern, start, re.IGNORECASE))
     raise SlmError(f"{path} is {what}.")
+
+
+def _is_llama2c_version_0(start: bytes, file_size: int) -> bool:
+    """It has no magic number: only seven int32 sizes, then float32 weights."""
+    if len(start) < 28:
+        return False
+    width, ffn_width, layers, heads, kv_heads, vocab_size, context = struct.unpack_from("<7i", start)
+    sizes = (width, ffn_width, layers, heads, kv_heads, abs(vocab_size), context)  # negative if untied
+    if not all(0 < size < 1 << 20 for size in sizes):
+        return False
+    return width % heads == 0 and heads % kv_heads == 0 and file_size % 4 == 0
 
 
 def _read_shards(index: Path, place: Place) -> Contents:
@@ -128,5 +181,6 @@ def _read_shards(index: Path, place: Place) -> Contents:
             raise DamagedCheckpoint(index, f"two shards hold {listed(sorted(doubled))}")
         whole.format = shard.format
         whole.tensors |= shard.tensors
+        whole.shards.append(path)
         whole.checksums += shard.checksums
     return whole

@@ -10,19 +10,20 @@ import numpy as np
 
 from slm_cli.arch.config import ModelConfig, parse_settings
 from slm_cli.checkpoint import minigpt
-from slm_cli.checkpoint.containers.contents import Contents, read_json
+from slm_cli.checkpoint.containers.contents import Contents
 from slm_cli.checkpoint.history import history
 from slm_cli.checkpoint.infer import infer_config, without_tied_head
 from slm_cli.checkpoint.layouts import MINIGPT, NATIVE, Layout
-from slm_cli.checkpoint.locate import Place, locate, read_place
+from slm_cli.checkpoint.locate import HF_FILES, Place, holds_weights, locate, read_place
 from slm_cli.checkpoint.native import is_native, read_native, verify_native
 from slm_cli.checkpoint.problems import DamagedCheckpoint, UnknownModel
 from slm_cli.checkpoint.recognise import recognise, without_wrappers
 from slm_cli.checkpoint.stated import hf_settings, stated_settings
 from slm_cli.checkpoint.vocabulary import Vocabulary
-from slm_cli.checkpoint.weights import Weights, checked_weights
+from slm_cli.checkpoint.weights import Weights, check_size, checked_weights
+from slm_cli.files import read_json
 from slm_cli.text.tokenizer import Tokenizer
-from slm_cli.text.vocabularies import restore_tokenizer, word_tokenizer
+from slm_cli.text.vocabularies import folder_tokenizer, load_tokenizer, restore_tokenizer, word_tokenizer
 
 CARRIED_TOKENIZER = "slm_tokenizer"  # an entry that we add to the original scripts' files, and they ignore
 
@@ -46,7 +47,7 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return self.vocabulary.resolve(self.tokenizer_name)
+        return self.vocabulary.resolve(open_tokenizer(self.tokenizer_name) if self.tokenizer_name else None)
 
 
 def open_checkpoint(
@@ -54,11 +55,30 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Open a file, folder or hub id for use: its checksums hold, and its tensors are exactly its model's."""
     place = locate(ckpt)
+    refuse_before_download(place)
     contents = read_place(place)
     verify(contents)
     checkpoint = replace(identify(place, contents, settings), tokenizer_name=tokenizer)
     _ = checkpoint.weights
     return checkpoint
+
+
+def open_tokenizer(name: str | Path) -> Tokenizer:
+    """What `--tokenizer` takes: all that `load_tokenizer` does, and any run folder or checkpoint."""
+    if not holds_weights(name):
+        return load_tokenizer(name)
+    place = locate(name)
+    is_hf_folder = place.file and place.file.name in HF_FILES
+    if is_hf_folder and (tokenizer := folder_tokenizer(place.folder)):  # even of a model that slm cannot run
+        return tokenizer
+    return identify(place, read_place(place), None).tokenizer
+
+
+def refuse_before_download(place: Place) -> None:
+    """A hub model that slm cannot run is refused on its config.json, before its weights are fetched."""
+    if place.folder.path is None and "model_type" in (stored := place.folder.read_json("config.json")):
+        stated = hf_settings(f"The config.json of {place.name}", stored)
+        check_size(place.name, infer_config(place.name, stated.layout, {}, stated.settings, {}))
 
 
 def verify(contents: Contents) -> None:

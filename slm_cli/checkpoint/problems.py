@@ -4,16 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from slm_cli.errors import SlmError
+from slm_cli.files import DamagedFile
 
 MAX_HEADER_BYTES = 100_000_000  # a safetensors header, a pickle without its tensors, a JSON file
 MAX_PARAMETERS = 20_000_000_000
 
 
-class DamagedCheckpoint(SlmError):
-    """The bytes are not the ones that were written."""
-
-    def __init__(self, path: object, cause: object) -> None:
-        super().__init__(f"{path} is damaged: {cause}. Copy or download it again, or use an earlier save.")
+class DamagedCheckpoint(DamagedFile):
+    """A file of weights is not as it was written."""
 
 
 class UnknownModel(SlmError):

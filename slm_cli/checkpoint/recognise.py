@@ -16,10 +16,10 @@ from slm_cli.errors import SlmError
 Value = TypeVar("Value")
 
 _WRAPPER = re.compile(r"(?<![^.])(?:_orig_mod|module)\.")
-# Masks and RoPE tables, which follow from the config.
+# Masks, position ids and RoPE tables, which follow from the config.
 _BUFFER = re.compile(
-    r"(?<![^.])(attn\.(masked_)?bias|(causal_|attn_)?mask|inv_freq|freqs_(cos|sin|cis)"
-    r"|(rope_)?(cos|sin)(_cached?)?)$"
+    r"(?<![^.])((attn|attention)\.(masked_)?bias|(causal_|attn_)?mask|tril|position_ids|embed_positions"
+    r"|inv_freq|freqs_(cos|sin|cis)|(rope_)?(cos|sin)(_cached?)?)$"
 )
 _STRANGERS = {
     "nanochat": r"transformer\.h\.0\.attn\.c_q\.",

@@ -13,7 +13,7 @@ import numpy as np
 from slm_cli.arch.config import parse_settings
 from slm_cli.arch.tensors import parameters_by_component
 from slm_cli.arch.zoo import family
-from slm_cli.checkpoint.containers.contents import Contents, read_json
+from slm_cli.checkpoint.containers.contents import Contents
 from slm_cli.checkpoint.containers.mapped import release
 from slm_cli.checkpoint.containers.pickles import unsafe_entries
 from slm_cli.checkpoint.history import history, losses, optimizer_state
@@ -21,12 +21,13 @@ from slm_cli.checkpoint.infer import infer_config
 from slm_cli.checkpoint.layouts import NATIVE
 from slm_cli.checkpoint.locate import Place, locate, read_place
 from slm_cli.checkpoint.native import STATE, TOKENIZER_DATA, is_native
-from slm_cli.checkpoint.open import Checkpoint, identify, verify
+from slm_cli.checkpoint.open import Checkpoint, identify, open_tokenizer, verify
 from slm_cli.checkpoint.problems import listed
 from slm_cli.checkpoint.recognise import is_buffer, recognise, unwrapped, wrappers
 from slm_cli.checkpoint.stated import hf_settings
 from slm_cli.checkpoint.values import identity, peak
 from slm_cli.errors import SlmError
+from slm_cli.files import read_json
 from slm_cli.numbers import short_bytes
 from slm_cli.settings import ConfigError
 
@@ -212,7 +213,7 @@ def _add_model(report: Report, checkpoint: Checkpoint, given: str | None) -> Non
     with _noting(report.problems):
         _ = checkpoint.weights
     with _noting(report.problems):
-        tokenizer = checkpoint.vocabulary.resolve(given)
+        tokenizer = checkpoint.vocabulary.resolve(open_tokenizer(given) if given else None)
         report.tokenizer = tokenizer.describe() | {"embedded": checkpoint.vocabulary.inside is not None}
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from slm_cli.arch.config import parse_settings
 from slm_cli.arch.zoo import PRESETS
-from slm_cli.checkpoint.containers.contents import Contents, read_json
+from slm_cli.checkpoint.containers.contents import Contents
 from slm_cli.checkpoint.containers.torch_files import nested_dicts
 from slm_cli.checkpoint.hf_config import check_features, read_hf_config
 from slm_cli.checkpoint.layouts import CYBERSLM, HF_LAYOUTS, SMOLGPT, Layout
 from slm_cli.checkpoint.locate import Place
 from slm_cli.errors import SlmError
+from slm_cli.files import read_json
 from slm_cli.settings import ConfigError
 
 log = logging.getLogger(__name__)

@@ -125,15 +125,19 @@ class Weights(Mapping[str, np.ndarray]):
         return len(self._pieces)
 
 
-def checked_weights(
-    source: str, layout: Layout, config: ModelConfig, tensors: Mapping[str, np.ndarray]
-) -> Weights:
-    """Loading is strict: no tensor is missing, left over or misshapen."""
+def check_size(source: str, config: ModelConfig) -> None:
     if (count := count_parameters(config)) > MAX_PARAMETERS:
         raise SlmError(
             f"{source} describes {count:,} parameters; slm's limit is {short_count(MAX_PARAMETERS)}. "
             "Check its config, or use a smaller model."
         )
+
+
+def checked_weights(
+    source: str, layout: Layout, config: ModelConfig, tensors: Mapping[str, np.ndarray]
+) -> Weights:
+    """Loading is strict: no tensor is missing, left over or misshapen."""
+    check_size(source, config)
     if found := _mismatches(layout, config, tensors):
         raise SlmError(
             f"The tensors of {source} are not those of its {layout.name} config ({'; '.join(found)}). "

@@ -5,26 +5,28 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from slm_cli.text.pipeline import Definition, InvalidVocabulary, Pipeline
 from slm_cli.text.tokenizer import END_OF_TEXT, Ids, Tokenizer
 
 if TYPE_CHECKING:
     import sentencepiece
     import tiktoken
-    import tokenizers
 
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
 BYTE_ALPHABET = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
 """The character that stands for each byte in a byte-level vocabulary, in the order of GPT-2's ids."""
 
+_TO_ALPHABET = {byte: character for character, byte in BYTE_ALPHABET.items()}
 _TO_LATIN_1 = {ord(character): byte for character, byte in BYTE_ALPHABET.items()}
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 SPACE_MARK = "▁"
+_UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]  # the other 13 never occur in text
 _OTHER_SPACES = [*"\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000", *map(chr, range(0x2000, 0x200B))]
 
 
@@ -84,11 +86,17 @@ class Gpt2(Tokenizer):
     def _run(self, text: str, is_quick: bool, controls: set[str]) -> Ids:
         encoding = self._quick_encoding if is_quick else self.encoding
         ids = encoding.encode_to_numpy(text, allowed_special=controls, disallowed_special=())
-        if not is_quick or not len(pairs := np.flatnonzero(ids[:-1] == self._TWO_NEWLINES)):
+        return self._split_double_newlines(ids) if is_quick else ids
+
+    def _split_double_newlines(self, ids: Ids) -> Ids:
+        """Replace the token for two newlines by two tokens wherever text follows, as look-ahead would."""
+        places = np.flatnonzero(ids[:-1] == self._TWO_NEWLINES)
+        if not len(places):
             return ids
-        pairs = pairs[self._starts_with_text[ids[pairs + 1]]]
-        ids = np.insert(ids, pairs, self._NEWLINE)
-        ids[pairs + np.arange(1, len(pairs) + 1)] = self._NEWLINE
+        places = places[self._starts_with_text[ids[places + 1]]]
+        ids = np.insert(ids, places, self._NEWLINE)
+        moved_by = np.arange(1, len(places) + 1)  # each insertion shifts all that follows it
+        ids[places + moved_by] = self._NEWLINE
         return ids
 
     def _build(self, pattern: str) -> "tiktoken.Encoding":
@@ -112,7 +120,25 @@ class SentencePiece(Tokenizer):
     def processor(self) -> "sentencepiece.SentencePieceProcessor":
         import sentencepiece
 
-        return sentencepiece.SentencePieceProcessor(model_proto=self.data)
+        is_edited = self.added_tokens or self.prepend_scheme == "never"
+        model = self.model_proto().SerializeToString() if is_edited else self.data
+        try:
+            return sentencepiece.SentencePieceProcessor(model_proto=model)
+        except RuntimeError as error:
+            raise InvalidVocabulary(str(error)) from error
+
+    def model_proto(self) -> Any:
+        """The parsed file, with the added tokens as pieces of its own."""
+        from sentencepiece import sentencepiece_model_pb2
+
+        model = sentencepiece_model_pb2.ModelProto.FromString(self.data)  # type: ignore[attr-defined]
+        for token in self.added_tokens:
+            piece = model.pieces[token["id"]] if token["id"] < len(model.pieces) else model.pieces.add()
+            piece.piece = token["content"]
+            piece.type = piece.CONTROL if token["special"] else piece.USER_DEFINED
+        if self.prepend_scheme == "never":
+            model.normalizer_spec.add_dummy_prefix = False
+        return model
 
     @cached_property
     def controls(self) -> dict[str, int]:
@@ -120,32 +146,61 @@ class SentencePiece(Tokenizer):
         return {model.IdToPiece(token): token for token in range(self.size) if model.IsControl(token)}
 
     @property
+    def restarts_after_control(self) -> bool:
+        return self.prepend_scheme != "first"
+
+    @property
     def unk_id(self) -> int | None:
         return int(self.processor.unk_id())
 
+    @property
+    def pad_id(self) -> int | None:
+        if "pad_token" in self.special_tokens:
+            return super().pad_id
+        return int(self.processor.pad_id()) if self.processor.pad_id() >= 0 else None
+
+    def token_id(self, name: str) -> int | None:
+        token = int(self.processor.PieceToId(name))  # the unknown token's, if there is no such piece
+        return token if self.token_name(token) == name else None
+
+    def token_name(self, token: int) -> str | None:
+        return str(self.processor.IdToPiece(token))
+
     @cached_property
-    def _space_mark_ids(self) -> list[int]:
-        """SentencePiece reads a literal ▁ as a space. An otherwise lossless model spells it in bytes."""
+    def _matched_whole(self) -> dict[str, tuple[list[int], bool]]:
+        """Text that is cut out before SentencePiece sees it: its ids, and whether a text starts after it."""
+        matched = {
+            token["content"]: ([token["id"]], self.restarts_after_control)
+            for token in self.added_tokens
+            if not token["special"]
+        }
+        # SentencePiece reads a literal ▁ as a space. An otherwise lossless model spells it in bytes.
         model = self.processor
-        ids = [model.PieceToId(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
-        return ids if all(map(model.IsByte, ids)) and model.Decode(model.Encode("²  \t")) == "²  \t" else []
+        mark_ids = [model.PieceToId(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
+        is_lossless = model.Decode(model.Encode("²  \t")) == "²  \t"
+        if is_lossless and all(map(model.IsByte, mark_ids)):
+            matched[SPACE_MARK] = (mark_ids, False)
+        return matched
 
     def _encode(self, text: str) -> Ids:
-        if SPACE_MARK not in text or not self._space_mark_ids:
+        found = sorted((name for name in self._matched_whole if name in text), key=len, reverse=True)
+        if not found:
             return np.array(self.processor.Encode(text), np.int32)
-        first, *others = text.split(SPACE_MARK)
+        first, *rest = re.split(f"({'|'.join(map(re.escape, found))})", text)
         ids = self.processor.Encode(first)
-        for part in others:
-            ids += self._space_mark_ids + self.encode_piece(part, continued=True).tolist()
+        for name, part in zip(rest[::2], rest[1::2], strict=True):
+            name_ids, restarts = self._matched_whole[name]
+            ids += name_ids + self._encode_piece(part, continued=not restarts).tolist()
         return np.array(ids, np.int32)
 
     def token_bytes(self, token: int) -> bytes:
         model = self.processor
         if model.IsControl(token):
             return b""
-        if model.IsByte(token):
-            return bytes.fromhex(model.IdToPiece(token)[3:5])
-        return (" ⁇ " if model.IsUnknown(token) else model.IdToPiece(token).replace(SPACE_MARK, " ")).encode()
+        if model.IsUnknown(token):
+            return " ⁇ ".encode()
+        piece = str(model.IdToPiece(token))
+        return bytes.fromhex(piece[3:5]) if model.IsByte(token) else piece.replace(SPACE_MARK, " ").encode()
 
 
 class HuggingFace(Tokenizer):
@@ -154,52 +209,107 @@ class HuggingFace(Tokenizer):
     kind = "hf"
 
     @cached_property
-    def library(self) -> "tokenizers.Tokenizer":
-        import tokenizers
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.definition() if self.added_tokens else self.data.decode())
 
-        library = tokenizers.Tokenizer.from_str(self.data.decode())
-        library.encode_special_tokens = True  # that is, as text
-        library.no_truncation()
-        library.no_padding()
-        return library
+    @property
+    def library(self) -> Any:
+        return self.pipeline._compiled
 
-    @cached_property
-    def _added(self) -> "dict[int, tokenizers.AddedToken]":
-        return dict(self.library.get_added_tokens_decoder())
+    def definition(self) -> Definition:
+        """The parsed file, with the added tokens among its own."""
+        definition: Definition = json.loads(self.data)
+        by_id = {token["id"]: token for token in (*definition.get("added_tokens", ()), *self.added_tokens)}
+        return definition | {"added_tokens": [by_id[token] for token in sorted(by_id)]}
 
     @cached_property
     def controls(self) -> dict[str, int]:
-        return {token.content: index for index, token in self._added.items() if token.special}
-
-    @cached_property
-    def unk_id(self) -> int | None:
-        model = json.loads(self.data)["model"]
-        if name := model.get("unk_token"):
-            return self.library.token_to_id(name)
-        return cast("int | None", model.get("unk_id"))  # Unigram models give the id
+        return {self.pipeline.added_tokens[token]: token for token in sorted(self.pipeline.special_ids)}
 
     @cached_property
     def restarts_after_control(self) -> bool:
-        return not re.search(rb'"prepend_scheme":\s*"first"', self.data)
+        # Searching the bytes is far quicker than parsing them. Format 2.0 has the shorter key.
+        return not re.search(rb'"prepend(_scheme)?":\s*"first"', self.data)
 
     @cached_property
-    def _byte_level(self) -> bool:
-        return "ByteLevel" in repr(self.library.decoder)
+    def unk_id(self) -> int | None:
+        model = self.definition()["model"]
+        unigram_id: int | None = model.get("unk_id")
+        return self.token_id(model["unk_token"]) if model.get("unk_token") else unigram_id
+
+    def token_id(self, name: str) -> int | None:
+        return self.pipeline.id(name)
+
+    def token_name(self, token: int) -> str | None:
+        return self.pipeline.token(token)
 
     def _encode(self, text: str) -> Ids:
-        return np.array(self.library.encode(text, add_special_tokens=False).ids, np.int32)
+        return np.array(self.pipeline.encode(text), np.int32)
 
-    def encode_each(self, texts: Sequence[str]) -> list[Ids]:
-        batch = self.library.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [np.array(encoding.ids, np.int32) for encoding in batch]
+    def _encode_batch(self, texts: Sequence[str]) -> list[Ids]:
+        return [np.array(ids, np.int32) for ids in self.pipeline.encode_batch(texts)]
 
     def token_bytes(self, token: int) -> bytes:
-        if added := self._added.get(token):
-            return b"" if added.special else str(added.content).encode()
-        name: str = self.library.id_to_token(token) or ""
-        if self._byte_level:
+        pipeline = self.pipeline
+        if token in pipeline.added_tokens:
+            return b"" if token in pipeline.special_ids else pipeline.added_tokens[token].encode()
+        name = pipeline.token(token) or ""
+        if pipeline.is_byte_level:
             return name.translate(_TO_LATIN_1).encode("latin-1", errors="replace")
         if byte := BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
-        decoder = self.library.decoder  # asked what the token adds after another
-        return str(decoder.decode(["a", name])[1:] if decoder else " " + name).encode()
+        # Decoders treat the first token apart, so ask what this one adds after another.
+        before = self._ordinary_token
+        return pipeline.decode([before, token]).removeprefix(pipeline.decode([before])).encode()
+
+    @cached_property
+    def _ordinary_token(self) -> int:
+        candidates = (self.token_id("a"), *range(self.size))
+        return next(
+            token for token in candidates if token is not None and token not in self.pipeline.special_ids
+        )
+
+    def dropped_characters(self, text: str) -> set[str]:
+        if self._spells_every_byte:
+            return set()
+        characters = set(text)
+        for character in characters - self._is_dropped.keys():
+            self._is_dropped[character] = self._drops(character)
+        return {character for character in characters if self._is_dropped[character]}
+
+    @cached_property
+    def _is_dropped(self) -> dict[str, bool]:
+        return {}
+
+    @cached_property
+    def _spells_every_byte(self) -> bool:
+        is_byte_level = self.pipeline.is_byte_level
+        names = (_TO_ALPHABET[byte] if is_byte_level else f"<0x{byte:02X}>" for byte in _UTF8_BYTES)
+        return all(self.token_id(name) is not None for name in names)
+
+    def _drops(self, character: str) -> bool:
+        symbols = (
+            [_TO_ALPHABET[byte] for byte in character.encode()]
+            if self.pipeline.is_byte_level
+            else [character]
+        )
+        if all(self.token_id(symbol) is not None for symbol in symbols):
+            return False
+        # A normaliser may yet replace it, or a pre-tokenizer take it for a space.
+        return self._alphabet is not None and 0 in self._alphabet.encode(character)
+
+    @cached_property
+    def _alphabet(self) -> Pipeline | None:
+        """This tokenizer without its merges, and with id 0 for what it skips. None if it skips nothing."""
+        definition = self.definition()
+        model = definition["model"]
+        if "merges" not in model or self.unk_id is not None:
+            return None
+        affixes = (model.get("continuing_subword_prefix") or "") + (model.get("end_of_word_suffix") or "")
+        symbols = [
+            name for name in model["vocab"] if len(name) <= 1 + len(affixes) or BYTE_TOKEN.fullmatch(name)
+        ]
+        skipped = "<skipped by the model>"
+        vocab = {name: token for token, name in enumerate([skipped, *symbols])}
+        model = model | {"vocab": vocab, "merges": [], "unk_token": skipped}
+        return Pipeline(definition | {"model": model, "added_tokens": [], "post_processor": None})

@@ -1,5 +1,6 @@
 import argparse
 import json
+import math
 import subprocess
 import sys
 from collections import OrderedDict
@@ -9,9 +10,11 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 from slm_cli.checkpoint import convert
 from slm_cli.checkpoint.minigpt import WORDS
+from slm_cli.checkpoint.native import load_native, save_native
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.errors import SlmError
 from slm_cli.text.vocabularies import word_tokenizer
@@ -51,6 +54,28 @@ def test_count_recipes_settings_and_mistakes(slm, tmp_path):
     assert "500" in slm("count-params", "minigpt", "--set", "model.tied=true").out
     assert "Did you mean smolgpt?" in slm("count-params", "smallgpt", status=1).err
     assert "--max" in slm("count-params", "gpt2", "--max", "lots", status=2).err
+
+
+def test_buffers_are_not_counted_as_parameters(slm, tmp_path):
+    """Pythia-70m's tensors, as transformers 4.24 saved them: with masks and RoPE tables."""
+    config = transformers.GPTNeoXConfig(
+        vocab_size=50304, hidden_size=512, intermediate_size=2048, num_hidden_layers=6, num_attention_heads=8
+    )
+    with torch.device("meta"):
+        shapes = {name: p.shape for name, p in transformers.GPTNeoXForCausalLM(config).named_parameters()}
+    for layer in range(6):
+        buffers = {"bias": (1, 1, 2048, 2048), "masked_bias": (), "rotary_emb.inv_freq": (8,)}
+        shapes |= {f"gpt_neox.layers.{layer}.attention.{name}": shape for name, shape in buffers.items()}
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "F16", "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)  # sparse, since counting reads no weights
+    config.save_pretrained(tmp_path)
+    assert json.loads(slm("count-params", tmp_path, "--json").out)["total"] == 70_426_624
 
 
 def test_inspect_an_unknown_architecture(slm, tmp_path):
@@ -250,6 +275,67 @@ def test_replacing_a_folder_never_mixes_two_models(slm, tmp_path, monkeypatch, m
 def test_a_run_folder_is_no_place_for_an_export(slm, tmp_path):
     native_file(tmp_path / "best.safetensors")
     assert "run folder" in slm("convert", tmp_path, tmp_path, "--force", status=1).err
+
+
+def resumable(path):
+    model = load_native(native_file(path))
+    save_native(path, model.config, dict(model.weights), model.tokenizer, state={"moment": np.ones(2)})
+    return path
+
+
+@pytest.mark.parametrize(
+    "dst",
+    ["r/latest.safetensors", "r/best.safetensors", "r/previous.safetensors", "link/latest.safetensors",
+     "alias.safetensors"],
+)  # fmt: skip
+def test_the_saves_of_a_run_are_never_replaced(slm, tmp_path, dst):
+    (run := tmp_path / "r").mkdir()
+    (run / ".slm-run").write_text("saved\n")
+    before = resumable(latest := run / "latest.safetensors").read_bytes()
+    (tmp_path / "link").symlink_to(run)
+    (tmp_path / "alias.safetensors").symlink_to(latest)
+    assert "saves of the run" in slm("convert", latest, tmp_path / dst, "--force", status=1).err
+    assert latest.read_bytes() == before and len(list(run.iterdir())) == 2
+    slm("convert", run, run / "model.safetensors")
+
+
+def test_converting_in_place_never_loses_optimizer_state(slm, tmp_path):
+    path = resumable(tmp_path / "copy.safetensors")
+    assert "optimizer state" in slm("convert", path, path, "--force", status=1).err
+    assert load_native(path).state
+    path = saved(
+        tmp_path / "a.pt", foreign("smolgpt")[0] | {"optimizer": {"state": {0: {"m": torch.ones(2)}}}}
+    )
+    assert "optimizer state" in slm("convert", path, path, "--force", "--to", "slm", status=1).err
+    slm("convert", path, path, "--force")
+    assert "optimizer" in torch.load(path)
+
+
+@pytest.mark.parametrize("shard_size", ["50KB", "1GB"])
+def test_a_folder_s_own_weights_are_no_place_for_an_export(slm, tmp_path, shard_size):
+    stock("llama").save_pretrained(tmp_path, max_shard_size=shard_size)
+    file = max(tmp_path.glob("*.safetensors"))
+    assert "part of the model" in slm("convert", tmp_path, file, "--force", status=1).err
+    open_checkpoint(tmp_path)
+
+
+KILLED = """
+import os, sys
+from pathlib import Path
+from slm_cli.files import atomic
+with atomic(Path(sys.argv[1])) as draft:
+    draft.write_bytes(bytes(1000))
+    os._exit(9)
+"""
+
+
+@pytest.mark.parametrize("killed", ["hf", "other.gguf", "hf/.slm-new-model"])
+def test_what_a_killed_convert_left_is_cleared_by_the_next(slm, tmp_path, killed):
+    source = native_file(tmp_path / "a.safetensors")
+    subprocess.run([sys.executable, "-c", KILLED, tmp_path / killed])
+    assert list(tmp_path.rglob(".slm-partial-*"))
+    slm("convert", source, tmp_path / "hf")
+    assert not list(tmp_path.rglob(".*"))
 
 
 @pytest.mark.parametrize(

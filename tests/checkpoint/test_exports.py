@@ -2,8 +2,11 @@
 
 import io
 import json
+import shutil
+import subprocess
 import unicodedata
 
+import gguf
 import numpy as np
 import pytest
 import sentencepiece
@@ -19,7 +22,7 @@ from slm_cli.text.chat import default_template, encode_chat
 from slm_cli.text.simple import Chars
 from slm_cli.text.vocabularies import load_tokenizer, sentencepiece_tokenizer, word_tokenizer
 from tests.checkpoint.foreign import IDS, native_file, our_logits, stock_logits
-from tests.text.conftest import LINES
+from tests.text.conftest import LINES, ZEPHYR, llama_folder
 
 TEXTS = ["Hello  world, it's 2027!\n\n\tdef f(x):\r\n", "naïve 你好 🙂 x²", *LINES[::40]]
 CHAT = [
@@ -103,8 +106,6 @@ def test_logits_match_llama_cpp(export, name, overrides):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp16", 0.02), ("bf16", 0.1), ("q8_0", 0.2)])
 def test_gguf_types(export, dtype, tolerance):
-    import gguf
-
     source, path = export(".gguf", "cyberslm", None, "--dtype", dtype, ffn_dim=72)
     types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     assert (types["token_embd.weight"], types["output_norm.weight"]) == (
@@ -210,3 +211,59 @@ def test_another_tokenisation_is_never_written(export):
     assert "differently" in export.err and not path.exists()
     theirs = transformers.AutoTokenizer.from_pretrained(export("", "smolgpt", squeezes_spaces)[1])
     assert theirs(TEXTS[0]).input_ids == squeezes_spaces.encode(TEXTS[0])
+
+
+def test_a_model_s_own_pad_token_is_kept(export, tmp_path, byte_level, trained):
+    (tmp_path / "tokenizer.json").write_bytes(byte_level.data)
+    (tmp_path / "tokenizer_config.json").write_text('{"pad_token": "<pad>", "unk_token": "<|turn|>"}')
+    for tokenizer, pad_id in ((load_tokenizer(tmp_path / "tokenizer.json"), byte_level.size), (trained, 0)):
+        folder = export("", "cyberslm", tokenizer, "--force", n_embd=16, n_layer=1)[1]
+        theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        assert (theirs.pad_token, theirs.pad_token_id) == ("<pad>", pad_id) and theirs.eos_token_id != pad_id
+        assert theirs.unk_token == tokenizer.special_tokens.get("unk_token")
+        assert transformers.GenerationConfig.from_pretrained(folder).pad_token_id == pad_id
+        path = export(".gguf", "cyberslm", tokenizer, "--force", n_embd=16, n_layer=1)[1]
+        assert gguf.GGUFReader(path).fields["tokenizer.ggml.padding_token_id"].contents() == pad_id
+
+
+def llama_cpp_ids(path, text):
+    program = shutil.which("llama-tokenize") or pytest.skip("needs llama.cpp's llama-tokenize")
+    command = [program, "-m", path, "--ids", "--no-bos", "--no-escape", "--log-disable", "--stdin"]
+    return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
+
+
+@pytest.mark.parametrize("resaved", [False, True], ids=["tokenizer.model", "tokenizer.json"])
+def test_llama_s_tokenizer_gives_the_same_ids_in_llama_cpp_or_is_refused(export, tmp_path, llama2, resaved):
+    def tokenizer(legacy, template=ZEPHYR):
+        folder = llama_folder(tmp_path / "llama", llama2, legacy=legacy, chat_template=template)
+        if resaved:
+            transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder := tmp_path / "resaved")
+        return load_tokenizer(folder)
+
+    _, path = export(".gguf", "cyberslm", tokenizer(legacy=False), status=1, n_embd=16, n_layer=1)
+    assert "not after a control token" in export.err and not path.exists()
+    if resaved:  # Metaspace adds no space where the template has one already, and llama.cpp does
+        spaced = tokenizer(legacy=True, template="{% for m in messages %}</s> {{ m.content }}{% endfor %}")
+        export(".gguf", "cyberslm", spaced, status=1, n_embd=16, n_layer=1)
+        assert "chat template" in export.err
+
+    legacy = tokenizer(legacy=True)
+    export(".gguf", "cyberslm", legacy, n_embd=16, n_layer=1)
+    text = "".join(f"<|{turn['role']}|>\n{turn['content']}</s>\n" for turn in CHAT) + "<|assistant|>\n"
+    assert llama_cpp_ids(path, text) == encode_chat(legacy, CHAT, add_generation_prompt=True).ids
+
+
+def test_the_tokens_added_to_a_sentencepiece_model_are_exported(export, tmp_path, llama2):
+    added = {
+        "1000": {"content": "<|im_end|>", "special": True},
+        "1001": {"content": "<tool>", "special": False},
+    }
+    folder = llama_folder(tmp_path / "llama", llama2, legacy=True, added_tokens_decoder=added)
+    tokenizer = load_tokenizer(folder)
+    ids = [*tokenizer.encode("if<tool>else"), 1000]
+    assert 1001 in ids
+    theirs = transformers.AutoTokenizer.from_pretrained(export("", "cyberslm", tokenizer, n_embd=16)[1])
+    assert theirs("if<tool>else<|im_end|>").input_ids == [1, *ids]
+    assert (
+        llama_cpp_ids(export(".gguf", "cyberslm", tokenizer, n_embd=16)[1], "if<tool>else<|im_end|>") == ids
+    )

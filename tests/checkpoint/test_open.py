@@ -4,12 +4,14 @@ import json
 import os
 import pickle
 import re
+import struct
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 
 from slm_cli.arch.tensors import tensor_table
@@ -120,6 +122,9 @@ def test_a_flipped_bit_in_a_torch_file(tmp_path):
         (b"\n<!DOCTYPE html><html>", "HTML page"),
         (b"PK\x03\x04" + bytes(100), "truncated"),
         ((10**12).to_bytes(8, "little") + b"{}", "longer than the file"),
+        (struct.pack("<7i", 288, 768, 6, 6, 6, 32000, 256) + bytes(400), "llama2.c's run.c"),
+        (struct.pack("<7i", 64, 172, 5, 8, 4, -512, 512) + bytes(400), "llama2.c's run.c"),
+        (struct.pack("<Ii", 0x616B3432, 2) + bytes(400), "llama2.c's run.c"),
         (b"GGUF\x03\0\0\0", "GGUF"),
         (pickle.dumps({"a": 1}), "plain pickle"),
         (b"Once upon a time", "not a checkpoint"),
@@ -301,9 +306,22 @@ def test_an_old_folder_of_gpt2_without_its_head(tmp_path):
 
 def test_a_folder_with_only_vocab_and_merges(tmp_path, byte_level):
     stock("gpt2", vocab_size=byte_level.size).save_pretrained(tmp_path)
-    byte_level.library.model.save(str(tmp_path))
+    tokenizers.Tokenizer.from_str(byte_level.data.decode()).model.save(str(tmp_path))
     tokenizer = open_checkpoint(tmp_path).tokenizer
     assert tokenizer.encode("def parse(é)") == byte_level.encode("def parse(é)") and tokenizer.eos_id == 0
+
+
+def test_a_trainer_folder_opens_its_newest_whole_checkpoint(tmp_path):
+    for step, layers in ((90, 1), (500, 2), (1000, 3)):
+        stock("llama", num_hidden_layers=layers).save_pretrained(tmp_path / f"checkpoint-{step}")
+    (tmp_path / "checkpoint-1500").mkdir()  # killed while it was being saved
+    assert open_checkpoint(tmp_path).config.n_layer == 3
+
+
+def test_a_folder_with_only_llama2c_s_export_says_what_that_is(tmp_path):
+    (tmp_path / "model.bin").write_bytes(struct.pack("<7i", 288, 768, 6, 6, 6, 32000, 256) + bytes(400))
+    with pytest.raises(SlmError, match=r"llama2\.c.*ckpt\.pt"):
+        open_checkpoint(tmp_path)
 
 
 def test_a_missing_shard(tmp_path):

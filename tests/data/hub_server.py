@@ -11,11 +11,15 @@ COMMIT = "a" * 40
 
 
 class Hub(ThreadingHTTPServer):
-    """`repos` maps OWNER/NAME to {path: bytes}. `drops` says how many downloads of a path break half-way."""
+    """`repos` maps OWNER/NAME to {path: bytes}. `drops` says how many downloads of a path break half-way.
+
+    The repositories in `gated` refuse every file, as they do for someone who has not been granted access.
+    """
 
     def __init__(self, repos):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.drops, self.downloads = repos, {}, []
+        self.gated = set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -36,6 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
         ).groups()
         if (files := self.server.repos.get(repo)) is None:
             self._send(404, headers={"X-Error-Code": "RepoNotFound"})
+        elif repo in self.server.gated and not api:
+            self._send(401, headers={"X-Error-Code": "GatedRepo"})
         elif action == "tree":
             found = [_entry(*file) for file in files.items() if file[0].startswith(path)]
             self._send_json(found) if found else self._missing()

@@ -14,6 +14,24 @@ from slm_cli.errors import SlmError
 from slm_cli.text.vocabularies import hf_tokenizer, load_tokenizer, sentencepiece_tokenizer
 
 LINES = [line for line in Path(argparse.__file__).read_text().splitlines() if line]
+ZEPHYR = (
+    "{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content + eos_token + '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+)
+
+
+def llama_folder(folder, vocabulary, **config):
+    """A SentencePiece model with the tokenizer_config.json of a Llama, and no tokenizer.json."""
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer.model").write_bytes(vocabulary.data)
+    usual = {
+        "tokenizer_class": "LlamaTokenizer",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "add_bos_token": True,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(usual | config))
+    return folder
 
 
 def hub_file(repo, name):
@@ -39,6 +57,18 @@ def cyberslm():
         pad_id=0, unk_id=1, bos_id=2, eos_id=3, bos_piece="<bos>", eos_piece="<eos>",
     )  # fmt: skip
     return sentencepiece_tokenizer(model.getvalue()).with_settings(bos_id=2)
+
+
+@pytest.fixture(scope="session")
+def llama2():
+    """A model with the settings of Llama 2's."""
+    sentencepiece.SentencePieceTrainer.Train(
+        sentence_iterator=iter(LINES),
+        model_writer=(model := io.BytesIO()),
+        model_type="bpe", vocab_size=1000, normalization_rule_name="identity", byte_fallback=True,
+        allow_whitespace_only_pieces=True, remove_extra_whitespaces=False, minloglevel=2,
+    )  # fmt: skip
+    return sentencepiece_tokenizer(model.getvalue())
 
 
 @pytest.fixture(scope="session")

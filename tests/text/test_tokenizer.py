@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +21,19 @@ texts = st.text() | st.lists(st.sampled_from([*AWKWARD, "▁"])).map("".join)
 awkward_texts = st.lists(st.sampled_from(AWKWARD)).map("".join)
 
 
+@cache
+def reference(tokenizer):
+    library = tokenizers.Tokenizer.from_str(tokenizer.data.decode())
+    library.encode_special_tokens = True
+    return library
+
+
 def library_ids(tokenizer, text):
     if tokenizer.kind == "gpt2":
         return tokenizer.encoding.encode_ordinary(text)
     if tokenizer.kind == "sentencepiece":
         return tokenizer.processor.Encode(text)
-    return tokenizer.library.encode(text).ids if tokenizer.kind == "hf" else list(text.encode())
+    return reference(tokenizer).encode(text).ids if tokenizer.kind == "hf" else list(text.encode())
 
 
 @given(texts)
@@ -118,7 +126,7 @@ def test_a_description_restores_the_tokenizer(tokenizer):
     with pytest.raises(SlmError, match="damaged"):
         restore_tokenizer(changed.describe(), changed.data + b" ")
     with pytest.raises(SlmError, match="newer slm"):
-        restore_tokenizer(changed.describe() | {"version": 2}, changed.data)
+        restore_tokenizer(changed.describe() | {"version": 3}, changed.data)
     with pytest.raises(SlmError, match="not in the vocabulary"):
         tokenizer.with_settings(eos_id=tokenizer.size)
 

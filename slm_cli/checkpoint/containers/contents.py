@@ -1,6 +1,5 @@
 """What a container holds, before anything is known about the model."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slm_cli.checkpoint.problems import MAX_HEADER_BYTES, DamagedCheckpoint
+from slm_cli.checkpoint.problems import MAX_HEADER_BYTES
 from slm_cli.errors import SlmError
 from slm_cli.numbers import short_bytes
 
@@ -21,6 +20,7 @@ class Contents:
     entries: dict[Any, Any] = field(default_factory=dict)  # all that was saved beside it
     location: tuple[Any, ...] = ()  # the keys that lead to the state dict in a pickle
     checksums: list[Callable[[], None]] = field(default_factory=list)  # each raises DamagedCheckpoint
+    shards: list[Path] = field(default_factory=list)  # if `path` is their index
 
     def verify(self) -> None:
         for check in self.checksums:
@@ -33,14 +33,3 @@ def check_header_size(path: Path, size: int) -> None:
             f"{path} has {short_bytes(size)} of data that is not tensors; the limit is "
             f"{short_bytes(MAX_HEADER_BYTES)}. Save the weights and their config by themselves."
         )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    check_header_size(path, path.stat().st_size)
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise DamagedCheckpoint(path, f"it is not JSON ({error})") from None
-    if not isinstance(value, dict):
-        raise DamagedCheckpoint(path, "it is not a JSON object")
-    return value

@@ -71,8 +71,8 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except NotImplementedError as error:
         raise SlmError(f"{path} uses {error}, which slm cannot read. Save plain tensors instead.") from None
-    except (SlmError, PermissionError):
-        raise
+    except (SlmError, PermissionError, ImportError, NameError):
+        raise  # none of these is the file's fault
     except Exception as error:  # what a broken pickle raises is documented as open-ended
         raise DamagedCheckpoint(path, f"it is truncated or corrupt ({str(error)[:200]})") from None
 

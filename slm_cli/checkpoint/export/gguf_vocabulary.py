@@ -3,44 +3,46 @@
 import json
 import logging
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from gguf import GGUFWriter, TokenType
 
 from slm_cli.checkpoint.export.tokenizer_json import (
     byte_level_vocabulary,
     check_same_ids,
-    note_differences,
     scored_bpe,
-    sentencepiece_model,
+    sentencepiece_bpe,
 )
 from slm_cli.errors import SlmError
+from slm_cli.text.chat import encode_chat
+from slm_cli.text.pipeline import GPT2_PATTERN, LLAMA3_PATTERN, QWEN_PATTERN, Definition, added_token
 from slm_cli.text.simple import Chars, Words
 from slm_cli.text.subword import BYTE_TOKEN, SPACE_MARK, HuggingFace, SentencePiece
 from slm_cli.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_WORD_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# llama.cpp knows each way of splitting text by a name. These are the steps of tokenizer.json behind it.
-_SPLITTERS = {
-    ("ByteLevel",): "gpt-2",
-    ("Digits", "ByteLevel"): "smollm",
-    (_WORD_PATTERN.replace("DIGITS", r"\p{N}"), "bytes"): "qwen2",
-    (_WORD_PATTERN.replace("DIGITS", r"\p{N}{1,3}"), "bytes"): "llama-bpe",
+# llama.cpp knows each pre-tokenizer by a name. These are the steps behind each, before the byte mapping.
+_PRE_TOKENIZERS = {
+    (GPT2_PATTERN,): "gpt-2",
+    ("each digit", GPT2_PATTERN): "smollm",
+    (QWEN_PATTERN,): "qwen2",
+    (LLAMA3_PATTERN,): "llama-bpe",
 }
 _IDLE_MERGE = "ÿ ÿ"  # llama.cpp insists on one, and UTF-8 never holds the byte 0xFF
+_CONVERSATION = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello."},
+    {"role": "user", "content": "And now?"},
+]
 
 
 @dataclass
 class _Vocabulary:
     tokens: list[str]
     types: list[int]
-    merges: list[str] = field(default_factory=list)  # byte-level BPE has these and a splitter
-    splitter: str = "gpt-2"
+    merges: list[str] = field(default_factory=list)  # byte-level BPE has these and a pre-tokenizer
+    pre_tokenizer: str = "gpt-2"
     scores: list[float] = field(default_factory=list)  # SentencePiece's BPE has these
 
 
@@ -58,85 +60,129 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
         writer.add_token_scores(vocabulary.scores)
         writer.add_add_space_prefix(tokenizer.adds_space)
     else:
-        writer.add_tokenizer_pre(vocabulary.splitter)
+        writer.add_tokenizer_pre(vocabulary.pre_tokenizer)
         writer.add_token_merges(vocabulary.merges or [_IDLE_MERGE])
-
-    writer.add_add_bos_token(tokenizer.bos_id is not None)
     if TokenType.UNKNOWN in vocabulary.types:
         writer.add_unk_token_id(vocabulary.types.index(TokenType.UNKNOWN))
+    _add_special_tokens(writer, tokenizer)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
+
+
+def _add_special_tokens(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
+    writer.add_add_bos_token(tokenizer.bos_id is not None)
     if tokenizer.eos_id is None:
         log.warning("This vocabulary has no end token, but llama.cpp takes one by default and stops at it.")
     else:
         writer.add_eos_token_id(tokenizer.eos_id)
-        bos_id = tokenizer.template_bos_id  # always written, since the default is ordinary text
-        writer.add_bos_token_id(tokenizer.eos_id if bos_id is None else bos_id)
+    bos_id = tokenizer.eos_id if tokenizer.template_bos_id is None else tokenizer.template_bos_id
+    if bos_id is not None:  # written even where it is unused, since llama.cpp's default is ordinary text
+        writer.add_bos_token_id(bos_id)
+    if tokenizer.pad_id is not None:
+        writer.add_pad_token_id(tokenizer.pad_id)
     other_stops = [token for token in tokenizer.stop_ids if token != tokenizer.eos_id]
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False):
         add(token)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)
 
 
 def _vocabulary(tokenizer: Tokenizer) -> _Vocabulary:
     if isinstance(tokenizer, HuggingFace):
         return _from_json(tokenizer)
     if isinstance(tokenizer, SentencePiece):
-        pieces = sentencepiece_model(tokenizer).pieces  # their types are numbered as GGUF's are
+        pieces = sentencepiece_bpe(tokenizer).pieces  # their types are numbered as GGUF's are
         scores = [piece.score for piece in pieces]
         return _Vocabulary([piece.piece for piece in pieces], [piece.type for piece in pieces], scores=scores)
     if isinstance(tokenizer, Chars):
         tokens = [token.replace(" ", SPACE_MARK) for token in tokenizer.tokens]
         return _Vocabulary(tokens, [TokenType.NORMAL] * len(tokens), scores=[0.0] * len(tokens))
     tokens, merges = byte_level_vocabulary(tokenizer)
-    return _Vocabulary(tokens, [*[TokenType.NORMAL] * (len(tokens) - 1), TokenType.CONTROL], merges)
+    types: list[int] = [TokenType.NORMAL] * (len(tokens) - 1)
+    return _Vocabulary(tokens, [*types, TokenType.CONTROL], merges)
 
 
 def _check_scored(tokenizer: Tokenizer, vocabulary: _Vocabulary) -> None:
-    """Try llama.cpp's algorithm, which normalises nothing, on what is about to be written."""
-    mergeable = [kind in (TokenType.NORMAL, TokenType.USER_DEFINED) for kind in vocabulary.types]
-    unknown = dict(zip(vocabulary.types, vocabulary.tokens, strict=True)).get(TokenType.UNKNOWN)
-    library = scored_bpe(vocabulary.tokens, vocabulary.scores, mergeable, tokenizer.adds_space, (), unknown)
-    check_same_ids(tokenizer, library, "llama.cpp")
-    note_differences(tokenizer, library, "llama.cpp")
+    """Try llama.cpp's algorithm on what is about to be written."""
+    if tokenizer.adds_space and not tokenizer.restarts_after_control:
+        _refuse(
+            tokenizer,
+            "it puts a space before a text but not after a control token, and llama.cpp does both or neither",
+            way_out=' To accept the extra spaces, set "legacy": true in tokenizer_config.json and, if there '
+            'is a tokenizer.json, its "prepend_scheme" to "always".',
+        )
+    theirs = _as_in_llama_cpp(tokenizer, vocabulary)
+    check_same_ids(tokenizer, theirs.pipeline, "llama.cpp")
+    if tokenizer.chat_template and _chat_prompt(tokenizer) != _chat_prompt(theirs):
+        _refuse(tokenizer, "the prompts of its chat template would get other ids")
     if TokenType.BYTE not in vocabulary.types:
         log.warning("This vocabulary has no byte fallback: llama.cpp aborts on a character outside it.")
 
 
+def _as_in_llama_cpp(tokenizer: Tokenizer, vocabulary: _Vocabulary) -> HuggingFace:
+    """It normalises nothing, and starts a text anew after each control or user-defined token."""
+    scores, matched_whole, unknown = {}, [], None
+    for token, (name, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True)):
+        if kind in (TokenType.NORMAL, TokenType.USER_DEFINED):
+            scores[name] = vocabulary.scores[token]
+        if kind == TokenType.UNKNOWN:
+            unknown = name
+        if name in tokenizer.controls or kind == TokenType.USER_DEFINED:
+            matched_whole.append(added_token(token, name, special=name in tokenizer.controls))
+    definition = scored_bpe(vocabulary.tokens, scores, "always" if tokenizer.adds_space else "never", unknown)
+    theirs = HuggingFace(json.dumps(definition | {"added_tokens": matched_whole}).encode(), tokenizer.size)
+    settings = ("bos_id", "eos_id", "stop_ids", "chat_template", "special_tokens")
+    return theirs.with_settings(**{name: getattr(tokenizer, name) for name in settings})
+
+
+def _chat_prompt(tokenizer: Tokenizer) -> list[int] | None:
+    try:
+        return list(encode_chat(tokenizer, _CONVERSATION, add_generation_prompt=True).ids)
+    except SlmError:  # a template that needs other roles or fields is exported untried
+        return None
+
+
 def _from_json(tokenizer: HuggingFace) -> _Vocabulary:
-    definition = json.loads(tokenizer.library.to_str())  # in today's spelling, with every default filled in
+    definition = tokenizer.definition()
     model = definition["model"]
-    if model["type"] != "BPE":
-        _refuse(tokenizer, f"it is a {model['type']} model")
-    names = {index: token for token, index in model["vocab"].items()}
+    if "merges" not in model:
+        _refuse(tokenizer, f"it is a {model.get('type', 'non-BPE')} model")
+    names = {token: name for name, token in model["vocab"].items()}
     types = dict.fromkeys(names, TokenType.NORMAL)
-    for added in definition["added_tokens"]:
-        names[added["id"]] = added["content"]
-        types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    for token, name in tokenizer.pipeline.added_tokens.items():
+        names[token] = name
+        types[token] = TokenType.CONTROL if name in tokenizer.controls else TokenType.USER_DEFINED
     vocabulary = _Vocabulary(
-        [names.get(index, f"[unused {index}]") for index in range(tokenizer.size)],
-        [types.get(index, TokenType.UNUSED) for index in range(tokenizer.size)],
+        [names.get(token, f"[unused {token}]") for token in range(tokenizer.size)],
+        [types.get(token, TokenType.UNUSED) for token in range(tokenizer.size)],
     )
-    if not model["byte_fallback"]:
-        vocabulary.merges = [" ".join(pair) for pair in model["merges"]]
-        vocabulary.splitter = _splitter(tokenizer, definition)
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+    if not model.get("byte_fallback"):
+        vocabulary.merges = [" ".join(pair) for pair in merges]
+        vocabulary.pre_tokenizer = _pre_tokenizer_name(tokenizer, definition)
         return vocabulary
-    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
-    vocabulary.scores = [-float(ranks.get(token, len(model["merges"]))) for token in vocabulary.tokens]
-    for index, token in names.items():
-        if token == model["unk_token"]:
-            vocabulary.types[index] = TokenType.UNKNOWN
-        elif BYTE_TOKEN.fullmatch(token):
-            vocabulary.types[index] = TokenType.BYTE
+
+    # SentencePiece's BPE. A piece scores higher the earlier the first merge that makes it.
+    ranks: dict[str, int] = {}
+    for rank, pair in enumerate(merges):
+        ranks.setdefault("".join(pair), rank)
+    vocabulary.scores = [-float(ranks.get(name, len(merges))) for name in vocabulary.tokens]
+    for token, name in names.items():
+        if name == model.get("unk_token"):
+            vocabulary.types[token] = TokenType.UNKNOWN
+        elif BYTE_TOKEN.fullmatch(name):
+            vocabulary.types[token] = TokenType.BYTE
     return vocabulary
 
 
-def _splitter(tokenizer: Tokenizer, definition: dict[str, Any]) -> str:
-    first = definition["pre_tokenizer"] or {"type": "none"}
-    steps = tuple(map(_step, first.get("pretokenizers", [first])))
-    name = _SPLITTERS.get(steps)
-    if name is None or definition["model"]["ignore_merges"] != (name == "llama-bpe"):
+def _pre_tokenizer_name(tokenizer: Tokenizer, definition: Definition) -> str:
+    model, pre_tokenizer = definition["model"], definition.get("pre_tokenizer") or {"type": "none"}
+    steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
+    name = _PRE_TOKENIZERS.get(tuple(filter(None, map(_splits_by, steps))))
+    maps_bytes = model.get("byte_level") or any(step["type"] == "ByteLevel" for step in steps)
+    # llama.cpp looks a whole word up before merging for Llama 3, and only for it.
+    merges_alike = bool(model.get("ignore_merges")) == (name == "llama-bpe")
+    if name is None or not maps_bytes or not merges_alike or definition.get("piece_normalizer"):
         _refuse(tokenizer, "its pre-tokenizer is none of GPT-2's, SmolLM's, Qwen's or Llama 3's")
-    if normaliser := definition["normalizer"]:
+    if normaliser := definition.get("normalizer"):
         if normaliser["type"] not in ("NFC", "NFKC"):
             _refuse(tokenizer, f"it has a {normaliser['type']} normaliser")
         log.warning(
@@ -145,16 +191,18 @@ def _splitter(tokenizer: Tokenizer, definition: dict[str, Any]) -> str:
     return name
 
 
-def _step(step: dict[str, Any]) -> str:
-    if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-        return "ByteLevel" if step["use_regex"] else "bytes"
-    if step["type"] == "Split" and step["behavior"] == "Isolated":
-        return str(step["pattern"].get("Regex"))
-    return "Digits" if step.get("individual_digits") else "other"
+def _splits_by(step: Definition) -> str | None:
+    """How one pre-tokenizer splits text. None if it only maps bytes to characters."""
+    if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
+        return GPT2_PATTERN if step.get("use_regex", True) else None
+    if step["type"] == "Split" and step.get("behavior", "isolated").lower() == "isolated":
+        regex = step["pattern"].get("Regex")
+        return str(regex["pattern"] if isinstance(regex, dict) else regex)
+    return "each digit" if step.get("individual_digits") else "other"
 
 
-def _refuse(tokenizer: Tokenizer, cause: str) -> NoReturn:
+def _refuse(tokenizer: Tokenizer, cause: str, way_out: str = "") -> NoReturn:
     raise SlmError(
         f"llama.cpp would split text differently from the tokenizer {tokenizer}: {cause}. "
-        "Export the model as a Hugging Face folder."
+        f"Export the model as a Hugging Face folder.{way_out}"
     )

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.containers.safetensors import write_safetensors
 from slm_cli.checkpoint.export.target import fit
-from slm_cli.checkpoint.export.tokenizer_json import check_same_ids, library_tokenizer, note_differences
+from slm_cli.checkpoint.export.tokenizer_json import check_same_ids, tokenizer_definition
 from slm_cli.checkpoint.hf_config import write_hf_config
 from slm_cli.checkpoint.layouts import APERTUS, HF_LAYOUTS
 from slm_cli.checkpoint.open import Checkpoint
 from slm_cli.checkpoint.weights import exported
+from slm_cli.text.pipeline import Pipeline
 from slm_cli.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -34,24 +34,31 @@ def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> Mo
     ids = {  # null ones too, since each class has defaults of its own
         "bos_token_id": tokenizer.bos_id,
         "eos_token_id": stops if len(stops) > 1 else tokenizer.eos_id,
-        "pad_token_id": None,
+        # transformers never trains this row of the embedding, so it must have no other role.
+        "pad_token_id": None if tokenizer.pad_id in (*stops, tokenizer.template_bos_id) else tokenizer.pad_id,
     }
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), next(iter(tensors.values())).dtype.name)
     _write_json(folder / "config.json", write_hf_config(layout, config) | ids | dtypes)
     padding = list(range(tokenizer.size, config.vocab_size))  # ids without text are never sampled
-    generation = ids | {"pad_token_id": tokenizer.eos_id} | ({"suppress_tokens": padding} if padding else {})
+    generation = (
+        ids | {"pad_token_id": _pad_id(tokenizer)} | ({"suppress_tokens": padding} if padding else {})
+    )
     _write_json(folder / "generation_config.json", generation)
     if layout is APERTUS:
         log.info("This is Apertus with hidden_act relu2, which GGUF converters ignore: write GGUF with slm.")
     return config
 
 
+def _pad_id(tokenizer: Tokenizer) -> int | None:
+    """transformers cannot batch without one, so a model that has none pads with its end token."""
+    return tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
+
+
 def _write_tokenizer(folder: Path, tokenizer: Tokenizer, config: ModelConfig) -> None:
-    (folder / "tokenizer.json").write_text(library_tokenizer(tokenizer).to_str(), "utf-8")
-    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    library.encode_special_tokens = True  # that is, as text; the difference gets its own notice
-    check_same_ids(tokenizer, library, "transformers")
-    note_differences(tokenizer, library, "transformers")
+    definition = json.dumps(tokenizer_definition(tokenizer), ensure_ascii=False, separators=(",", ":"))
+    (folder / "tokenizer.json").write_text(definition, "utf-8")
+    pipeline = Pipeline((folder / "tokenizer.json").read_text("utf-8"))
+    check_same_ids(tokenizer, pipeline, "transformers")
     if tokenizer.controls:
         example = next(iter(tokenizer.controls))
         log.warning(
@@ -61,14 +68,15 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, config: ModelConfig) ->
     roles = {
         "bos_token": tokenizer.template_bos_id,
         "eos_token": tokenizer.eos_id,
-        "pad_token": tokenizer.eos_id,
+        "pad_token": _pad_id(tokenizer),
     }
     options = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the named classes override parts of tokenizer.json
         "model_max_length": config.block_size,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
-        **{role: library.id_to_token(token) for role, token in roles.items() if token is not None},
+        **tokenizer.special_tokens,
+        **{role: pipeline.token(token) for role, token in roles.items() if token is not None},
         **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
     }
     _write_json(folder / "tokenizer_config.json", options)

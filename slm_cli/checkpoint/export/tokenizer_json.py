@@ -1,16 +1,22 @@
-"""Any of our vocabularies as a `tokenizers` pipeline, and the check that it gives the same ids."""
+"""Any of our vocabularies as a tokenizer.json, and the check that it gives the same ids."""
 
+import base64
 import logging
 from collections.abc import Sequence
 from typing import Any
 
-import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
-
 from slm_cli.errors import SlmError
+from slm_cli.text.pipeline import (
+    Definition,
+    Pipeline,
+    added_token,
+    byte_level_bpe,
+    new_definition,
+    split_step,
+)
 from slm_cli.text.simple import Chars, Words
 from slm_cli.text.subword import BYTE_ALPHABET, SPACE_MARK, Gpt2, HuggingFace, SentencePiece
-from slm_cli.text.tokenizer import END_OF_TEXT, Tokenizer
+from slm_cli.text.tokenizer import END_OF_TEXT, PrependScheme, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -20,27 +26,44 @@ _PROBES = (
     "naïve café, Straße, Привет, 你好世界 🙂",
     "a",
 )
+_SAMPLED_TOKENS = 2000
 
 
-def library_tokenizer(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
+def tokenizer_definition(tokenizer: Tokenizer) -> Definition:
+    """The tokenizer.json that gives this tokenizer's ids, BOS included."""
     if isinstance(tokenizer, HuggingFace):
-        library = tokenizers.Tokenizer.from_buffer(tokenizer.data)
-    elif isinstance(tokenizer, SentencePiece):
-        library = _sentencepiece(tokenizer)
-    elif isinstance(tokenizer, Words | Chars):
-        library = _listed(tokenizer)
+        definition = tokenizer.definition() | {"truncation": None, "padding": None}
     else:
-        library = _byte_level(*byte_level_vocabulary(tokenizer))
-    library.no_truncation()
-    library.no_padding()
-    if not isinstance(tokenizer, HuggingFace):
-        library.add_special_tokens([AddedToken(name, normalized=False) for name in tokenizer.controls])
-    if tokenizer.bos_id is not None:
-        bos = library.id_to_token(tokenizer.bos_id)
-        library.post_processor = processors.TemplateProcessing(
-            single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, tokenizer.bos_id)]
-        )
-    return library
+        if isinstance(tokenizer, SentencePiece):
+            definition = _sentencepiece(tokenizer)
+        elif isinstance(tokenizer, Words | Chars):
+            definition = _word_level(tokenizer)
+        else:
+            tokens, merges = byte_level_vocabulary(tokenizer)
+            definition = byte_level_bpe(_numbered(tokens), [merge.split(" ") for merge in merges])
+        controls = [added_token(token, name, special=True) for name, token in tokenizer.controls.items()]
+        others = [token | {"normalized": False} for token in tokenizer.added_tokens if not token["special"]]
+        definition["added_tokens"] = sorted([*controls, *others], key=lambda token: token["id"])
+    return definition | {"post_processor": _post_processor(tokenizer, str(definition.get("version", "1.0")))}
+
+
+def _post_processor(tokenizer: Tokenizer, version: str) -> Definition | None:
+    """Puts BOS before a text, or before each of a pair."""
+    if tokenizer.bos_id is None:
+        return None
+    if version != "1.0":  # the format of tokenizers 1.0, which stays in it
+        start = {"ids": [tokenizer.bos_id]}
+        pair = [start, {"seq": "A"}, start, {"seq": "B"}]
+        return {"type": "TemplateProcessing", "single": pair[:2], "pair": pair}
+    name = tokenizer.token_name(tokenizer.bos_id)
+    bos = {"SpecialToken": {"id": name, "type_id": 0}}
+    first, second = ({"Sequence": {"id": text, "type_id": 0}} for text in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [bos, first],
+        "pair": [bos, first, bos, second],
+        "special_tokens": {name: {"id": name, "ids": [tokenizer.bos_id], "tokens": [name]}},
+    }
 
 
 def byte_level_vocabulary(tokenizer: Tokenizer) -> tuple[list[str], list[str]]:
@@ -50,33 +73,21 @@ def byte_level_vocabulary(tokenizer: Tokenizer) -> tuple[list[str], list[str]]:
     return [*sorted(BYTE_ALPHABET, key=BYTE_ALPHABET.__getitem__), END_OF_TEXT], []
 
 
-def _ids(tokens: Sequence[str]) -> dict[str, int]:
+def _numbered(tokens: Sequence[str]) -> dict[str, int]:
     return {token: index for index, token in enumerate(tokens)}
 
 
-def _byte_level(tokens: Sequence[str], merges: Sequence[str]) -> tokenizers.Tokenizer:
-    pairs = [(left, right) for left, right in map(str.split, merges)]
-    library = tokenizers.Tokenizer(models.BPE(_ids(tokens), pairs))
-    library.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    library.decoder = decoders.ByteLevel()
-    return library
-
-
-def _listed(tokenizer: Words | Chars) -> tokenizers.Tokenizer:
+def _word_level(tokenizer: Words | Chars) -> Definition:
     """The unknown token is left out of the list, so that unknown text is an error there as it is here."""
-    library = tokenizers.Tokenizer(models.WordLevel(_ids(tokenizer.tokens), unk_token="<no such token>"))
+    model = {"type": "WordLevel", "vocab": _numbered(tokenizer.tokens), "unk_token": "<no such token>"}
     if isinstance(tokenizer, Words):
-        library.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    else:
-        library.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
-        library.decoder = decoders.Fuse()
-    return library
+        return new_definition(model, pre_tokenizer={"type": "WhitespaceSplit"})
+    return new_definition(model, pre_tokenizer=split_step(r"[\s\S]"), decoder={"type": "Fuse"})
 
 
-def sentencepiece_model(tokenizer: SentencePiece) -> Any:
-    from sentencepiece import sentencepiece_model_pb2
-
-    model = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.data)  # type: ignore[attr-defined]
+def sentencepiece_bpe(tokenizer: SentencePiece) -> Any:
+    """The parsed model, which must be BPE."""
+    model = tokenizer.model_proto()
     spec = model.trainer_spec
     if spec.model_type != spec.BPE:
         raise SlmError(
@@ -86,76 +97,107 @@ def sentencepiece_model(tokenizer: SentencePiece) -> Any:
     return model
 
 
-def _sentencepiece(tokenizer: SentencePiece) -> tokenizers.Tokenizer:
-    model = sentencepiece_model(tokenizer)
+def _sentencepiece(tokenizer: SentencePiece) -> Definition:
+    model = sentencepiece_bpe(tokenizer)
     spec = model.normalizer_spec
-    steps: list[normalizers.Normalizer] = []
-    if spec.precompiled_charsmap:
-        steps.append(
-            normalizers.NFKC() if spec.name == "nfkc" else normalizers.Precompiled(spec.precompiled_charsmap)
-        )
+    normalizers: list[Definition] = []
+    if spec.name == "nfkc":
+        normalizers.append({"type": "NFKC"})
+    elif spec.precompiled_charsmap:
+        table = base64.b64encode(spec.precompiled_charsmap).decode()
+        normalizers.append({"type": "Precompiled", "precompiled_charsmap": table})
     if spec.remove_extra_whitespaces:
-        steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
-    # A piece that the user defined is never split, which a merge of the highest rank comes closest to.
-    scores = [1.0 if piece.type == piece.USER_DEFINED else piece.score for piece in model.pieces]
+        normalizers.append({"type": "Replace", "pattern": {"Regex": r"\A +| +\z|(?<= ) +"}, "content": ""})
     tokens = [piece.piece for piece in model.pieces]
-    mergeable = [piece.type in (piece.NORMAL, piece.USER_DEFINED) for piece in model.pieces]
-    unknown = tokens[tokenizer.processor.unk_id()]
-    return scored_bpe(tokens, scores, mergeable, spec.add_dummy_prefix, steps, unknown)
+    # A piece that the user defined is never split, which a merge of the highest rank comes closest to.
+    scores = {
+        piece.piece: 1.0 if piece.type == piece.USER_DEFINED else piece.score
+        for piece in model.pieces
+        if piece.type in (piece.NORMAL, piece.USER_DEFINED)
+    }
+    prepend_scheme = (tokenizer.prepend_scheme or "always") if spec.add_dummy_prefix else "never"
+    return scored_bpe(tokens, scores, prepend_scheme, tokens[tokenizer.processor.unk_id()], normalizers)
 
 
 def scored_bpe(
     tokens: Sequence[str],
-    scores: Sequence[float],
-    mergeable: Sequence[bool],
-    adds_space: bool,
-    first_steps: Sequence[normalizers.Normalizer] = (),
-    unknown: str | None = None,
-) -> tokenizers.Tokenizer:
-    """SentencePiece's BPE: join the two neighbours whose joined piece has the highest score."""
-    pieces = {token: score for token, score, merges in zip(tokens, scores, mergeable, strict=True) if merges}
-    pairs = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(pieces, key=pieces.__getitem__, reverse=True)
+    scores: dict[str, float],
+    prepend_scheme: PrependScheme,
+    unknown: str | None,
+    normalizers: Sequence[Definition] = (),
+) -> Definition:
+    """SentencePiece's BPE, which joins the two neighbours whose joined piece has the highest score.
+
+    As ranked merges, that is every way to split each piece of `scores` into two, best piece first.
+    """
+    merges = [
+        [piece[:cut], piece[cut:]]
+        for piece in sorted(scores, key=scores.__getitem__, reverse=True)
         for cut in range(1, len(piece))
-        if piece[:cut] in pieces and piece[cut:] in pieces
+        if piece[:cut] in scores and piece[cut:] in scores
     ]
-    options = {"unk_token": unknown, "fuse_unk": True} if unknown else {}
-    library = tokenizers.Tokenizer(models.BPE(_ids(tokens), pairs, byte_fallback=True, **options))
-    prefix = [normalizers.Prepend(SPACE_MARK)] * adds_space
-    library.normalizer = normalizers.Sequence([*first_steps, *prefix, normalizers.Replace(" ", SPACE_MARK)])
-    undo = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
-    library.decoder = decoders.Sequence([*undo, *[decoders.Strip(" ", 1, 0)] * adds_space])
-    return library
+    model = {"type": "BPE", "vocab": _numbered(tokens), "merges": merges, "byte_fallback": True}
+    if unknown:
+        model |= {"unk_token": unknown, "fuse_unk": True}
+
+    normalizers, pre_tokenizer = list(normalizers), None
+    if prepend_scheme == "first":  # a normaliser cannot tell the first stretch of text from the others
+        pre_tokenizer = {
+            "type": "Metaspace",
+            "replacement": SPACE_MARK,
+            "prepend_scheme": "first",
+            "split": False,
+        }
+    else:
+        if prepend_scheme == "always":
+            normalizers.append({"type": "Prepend", "prepend": SPACE_MARK})
+        normalizers.append({"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK})
+    decoders: list[Definition] = [
+        {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if prepend_scheme != "never":
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return new_definition(
+        model,
+        normalizer={"type": "Sequence", "normalizers": normalizers} if normalizers else None,
+        pre_tokenizer=pre_tokenizer,
+        decoder={"type": "Sequence", "decoders": decoders},
+    )
 
 
-def agrees(tokenizer: Tokenizer, library: tokenizers.Tokenizer, text: str) -> bool:
-    return bool(library.encode(text, add_special_tokens=False).ids == tokenizer.encode(text))
+def _agrees(tokenizer: Tokenizer, pipeline: Pipeline, text: str) -> bool:
+    dropped = tokenizer.dropped_characters(text)
+    text = "".join(character for character in text if character not in dropped)
+    return pipeline.encode(text) == tokenizer.encode(text)
 
 
-def check_same_ids(tokenizer: Tokenizer, library: tokenizers.Tokenizer, target: str) -> None:
-    """Refuse unless ordinary text, and text made of the vocabulary's own tokens, keeps its ids."""
-    sample = range(0, tokenizer.size, 1 + tokenizer.size // 2000)
+def check_same_ids(tokenizer: Tokenizer, pipeline: Pipeline, target: str) -> None:
+    """Refuse unless ordinary text keeps its ids in `pipeline`, and say which rare texts do not."""
+    sample = range(0, tokenizer.size, 1 + tokenizer.size // _SAMPLED_TOKENS)
+    if isinstance(tokenizer, Words | Chars):  # any other text is an error
+        _require_agreement(tokenizer, pipeline, target, [tokenizer.decode(sample)])
+        return
     pieces = [tokenizer.decode([token]) for token in sample]
-    own = " ".join(piece for piece in pieces if piece.isascii() and piece.isprintable() and piece.strip())
-    listed = isinstance(tokenizer, Words | Chars)
-    for text in [tokenizer.decode(sample)] if listed else [*_PROBES, own.strip()]:
-        if not agrees(tokenizer, library, text):
+    own_tokens = " ".join(
+        piece for piece in pieces if piece.isascii() and piece.isprintable() and piece.strip()
+    )
+    _require_agreement(tokenizer, pipeline, target, [*_PROBES, own_tokens.strip()])
+    rare = {
+        "x² ﬁ ｆ": "does not apply this tokenizer's NFKC normalisation (² to 2); normalise prompts first",
+        f"a{SPACE_MARK}b": f"reads the character {SPACE_MARK} (U+2581) as a space",
+        " a": "gives other ids to a text that starts with a space",
+    }
+    for text, difference in rare.items():
+        if not _agrees(tokenizer, pipeline, text):
+            log.warning("%s %s.", target, difference)
+
+
+def _require_agreement(tokenizer: Tokenizer, pipeline: Pipeline, target: str, texts: Sequence[str]) -> None:
+    for text in texts:
+        if not _agrees(tokenizer, pipeline, text):
             raise SlmError(
                 f"{target} would split text such as {text[:40]!r} differently from the tokenizer "
                 f"{tokenizer}. Export the model in another format."
             )
-
-
-def note_differences(tokenizer: Tokenizer, library: tokenizers.Tokenizer, target: str) -> None:
-    """Say which rare texts get other ids there."""
-    if isinstance(tokenizer, Words | Chars):
-        return
-    rare = {
-        "x² ﬁ ｆ": "does not apply this tokenizer's NFKC normalisation (² to 2); normalise prompts first",
-        f"a{SPACE_MARK}b": f"reads the character {SPACE_MARK} (U+2581) as a space",
-        " a": "adds a space to a text that starts with one",
-    }
-    for text, difference in rare.items():
-        if not agrees(tokenizer, library, text):
-            log.warning("%s %s.", target, difference)

@@ -1,0 +1,70 @@
+"""Which tokenizer a checkpoint gets, and what `--tokenizer` may name."""
+
+import pytest
+import tokenizers
+
+from slm_cli.checkpoint.open import open_checkpoint, open_tokenizer
+from slm_cli.errors import SlmError
+from slm_cli.text.vocabularies import load_tokenizer
+from tests.checkpoint.foreign import native_file, stock
+from tests.text.conftest import ZEPHYR, llama_folder
+
+
+@pytest.fixture
+def model(tmp_path, llama2):
+    added = {"1000": {"content": "<|end|>", "special": True}}
+    folder = llama_folder(tmp_path / "hf", llama2, added_tokens_decoder=added, chat_template=ZEPHYR)
+    stock("llama", vocab_size=1024, eos_token_id=[2, 1000]).save_pretrained(folder)
+    return folder
+
+
+def test_every_way_to_name_a_model_s_tokenizer_gives_the_same(slm, tmp_path, model):
+    own = open_checkpoint(model).tokenizer
+    assert (own.bos_id, own.stop_ids, own.chat_template) == (1, (2, 1000), ZEPHYR)
+    (run := tmp_path / "run").mkdir()
+    slm("convert", model, run / "best.safetensors")
+    slm("convert", model, tmp_path / "model.pt")
+    for name in (model, model / "tokenizer.model", run, run / "best.safetensors", tmp_path / "model.pt"):
+        assert open_tokenizer(name).describe() == own.describe()
+        assert open_checkpoint(model, tokenizer=str(name)).tokenizer.describe() == own.describe()
+
+
+def test_another_tokenizer_is_refused_for_a_model_that_has_its_own(tmp_path, model, cyberslm):
+    (other := tmp_path / "other.model").write_bytes(cyberslm.data)  # of the very same size
+    for name in (str(other), "bytes"):
+        with pytest.raises(SlmError, match=r"its own tokenizer.*Leave out --tokenizer"):
+            _ = open_checkpoint(model, tokenizer=name).tokenizer
+
+
+def test_a_copy_of_the_vocabulary_alone_keeps_the_model_s_settings(tmp_path, model, llama2):
+    (copy := tmp_path / "copy.model").write_bytes(llama2.data)
+    own = open_checkpoint(model).tokenizer
+    assert open_checkpoint(model, tokenizer=str(copy)).tokenizer.describe() == own.describe()
+
+
+def test_the_same_vocabulary_with_another_template_is_taken(tmp_path, model, llama2):
+    instruct = llama_folder(tmp_path / "instruct", llama2, chat_template="other")
+    assert open_checkpoint(model, tokenizer=str(instruct)).tokenizer.chat_template == "other"
+
+
+def test_a_model_that_lost_its_tokenizer_takes_the_one_given(tmp_path, model, llama2):
+    (model / "tokenizer.model").write_bytes(b"")
+    (copy := tmp_path / "copy.model").write_bytes(llama2.data)
+    tokenizer = open_checkpoint(model, tokenizer=str(copy)).tokenizer
+    assert (tokenizer.digest, tokenizer.bos_id) == (llama2.digest, 1)
+
+
+def test_a_far_smaller_tokenizer_is_refused_or_remarked_on(tmp_path, caplog):
+    stock("llama", vocab_size=2000).save_pretrained(folder := tmp_path / "checkpoint-5")
+    assert open_checkpoint(folder, tokenizer="bytes").tokenizer.size == 257 and "only part" in caplog.text
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(2000)}, unk_token="w0")
+    tokenizers.Tokenizer(words).save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(SlmError, match="its own tokenizer"):
+        _ = open_checkpoint(folder, tokenizer="bytes").tokenizer
+
+
+def test_a_folder_with_no_tokenizer(tmp_path):
+    with pytest.raises(SlmError, match="holds no tokenizer"):
+        open_tokenizer(tmp_path)
+    native_file(tmp_path / "latest.safetensors")
+    assert open_tokenizer(tmp_path).describe() == load_tokenizer("bytes").describe()
