@@ -5,19 +5,24 @@ from collections.abc import Generator, Iterable, Iterator
 from itertools import chain, groupby
 
 from slm_cli.data.json_rows import json_rows
-from slm_cli.data.records import BadRow, choose_fields, read_record, wanted_fields
+from slm_cli.data.messages import BadRow
+from slm_cli.data.records import Example, RowReader, header_names
 from slm_cli.data.rows import FileFormat, InputFile, Row
 from slm_cli.data.sources import Source
 from slm_cli.data.streams import stream_rows
 from slm_cli.data.tables import MissingColumn, csv_rows, parquet_rows
 from slm_cli.errors import SlmError
 from slm_cli.text.chat import Chat
+from slm_cli.text.replies import MAX_HISTORY
 from slm_cli.text.tokenizer import END_OF_TEXT, PIECE
 
 REMARKS = {
     "separators": "split at {:,} literal <|endoftext|>",
     "empty": "{:,} empty skipped",
     "no_reply": "{:,} without a reply skipped",
+    "undesirable": "{:,} labelled false skipped",
+    "several_sequences": "{:,} split into several sequences to match the prompts of chat",
+    "shortened": f"{{:,}} so long that late replies see at most {MAX_HISTORY} messages",
 }
 """What a summary says of each count that a reader may keep."""
 
@@ -26,11 +31,12 @@ Document = str | Iterator[str]
 
 
 class Reader:
-    """One pass over a source. `counts` holds the `empty` documents and the literal `separators` met."""
+    """One pass over a source. `counts` holds the `documents`, and the keys of REMARKS."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.counts: Counter[str] = Counter()
+        self.rows = RowReader(source.text_field)
         self.is_chat: bool | None = None
         self._file: InputFile | None = None
         self._number = self._finished_bytes = 0
@@ -64,11 +70,14 @@ class Reader:
         return file.format
 
     def _csv_rows(self, file: InputFile) -> Iterator[tuple[int, Row]]:
-        return csv_rows(file, wanted_fields(self.source.text_field))
+        return csv_rows(file, header_names(self.source.text_field))
 
     def _record(self, row: Row) -> str | Chat:
-        value = read_record(row, choose_fields(list(row), self.source.text_field) if row else {})
-        return value if isinstance(value, str) else Chat(value)
+        is_arrow = self._file is None or self._file.format == "parquet"
+        try:
+            return self.rows.record(row, is_padded=is_arrow)
+        except RecursionError:
+            raise BadRow("the row is nested too deeply. Mend or remove it.") from None
 
     def _from_file(self, file: InputFile) -> Iterator[Document | Chat]:
         match self._format(file):
@@ -86,14 +95,17 @@ class Reader:
             value = self._record(row)
             if not isinstance(value, str):
                 self._expect(is_chat=True)
-                yield value
+                if isinstance(value, Example) and not value.is_desirable:
+                    self.counts["undesirable"] += 1
+                else:
+                    yield value
             elif self.is_chat is False and len(value) < PIECE and value.strip() and END_OF_TEXT not in value:
-                yield value  # the usual row, by the short way
+                yield value  # the usual row needs no splitting
             else:
                 yield from self._from_text([value])
 
     def _columns(self, names: list[str]) -> list[str]:
-        return list(choose_fields(names, self.source.text_field).values())
+        return self.rows.columns(names)
 
     def _from_text(self, blocks: Iterable[str]) -> Iterator[Document]:
         found = False

@@ -1,10 +1,12 @@
 """Documents to the arrays of a prepared folder, on all cores and in bounded memory."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar, cast
@@ -19,11 +21,15 @@ from slm_cli.errors import SlmError
 from slm_cli.machine import usable_cpus
 from slm_cli.progress import Progress
 from slm_cli.text.chat import Chat
+from slm_cli.text.replies import ReplyEncoder
 from slm_cli.text.tokenizer import Ids, Tokenizer
+
+log = logging.getLogger(__name__)
 
 SEQUENCE_GROUP = 4096
 """A stream of conversations is read, packed and shuffled in groups of this many."""
 
+_STANDARD_MESSAGE_FIELDS = ("role", "content", "reasoning_content", "weight", "instruction", "input")
 _JOB_CHARS = 1 << 18
 _MAX_THREADS = 32  # one thread reads for all of them, and cannot feed more
 
@@ -48,11 +54,17 @@ def write_arrays(
             return True
         records = chain([first], rest)
         if reader.is_chat:
-            return writer.write_sequences(_conversations(cast(Iterable[Chat], records), reader, tokenizer))
-        documents = cast(Iterable[Document], records)
-        if tokenizer.kind == "words":
-            return writer.write_sequences(_lines(documents, reader, tokenizer))
-        return writer.write_text(documents)
+            is_complete = writer.write_sequences(
+                _conversations(cast(Iterable[Chat], records), reader, tokenizer)
+            )
+        elif tokenizer.kind == "words":
+            is_complete = writer.write_sequences(_lines(cast(Iterable[Document], records), reader, tokenizer))
+        else:
+            is_complete = writer.write_text(cast(Iterable[Document], records))
+    if unread := list(reader.rows.unread):
+        names = ", ".join(unread[:20]) + (", ..." if len(unread) > 20 else "")
+        log.info("%s: these fields are not used: %s.", reader.source, names)
+    return is_complete
 
 
 @dataclass
@@ -182,9 +194,25 @@ def _in_parallel(work: Callable[[T], R], jobs: Iterable[T]) -> Generator[R, None
 
 
 def _conversations(chats: Iterable[Chat], reader: Reader, tokenizer: Tokenizer) -> Iterator[Sequences]:
+    with _blaming(reader.source):
+        encoder = ReplyEncoder(tokenizer)
+    encode = (
+        partial(version1.encode_conversation, tokenizer) if reader.source.version == 1 else encoder.sequences
+    )
+    message_fields = set(_STANDARD_MESSAGE_FIELDS)
     for chat in chats:
-        with _blaming(reader.where):
-            sequences = version1.encode_conversation(tokenizer, chat)
+        try:
+            sequences = encode(chat)
+        except SlmError as error:
+            raise SlmError(f"{reader.where}: {error}") from error
+        for name in sorted(set().union(*chat.messages) - message_fields):
+            message_fields.add(name)
+            if name not in encoder.template.source:
+                reader.rows.unread[f"{name} (in messages)"] = None
+        if len(sequences) > 1:
+            reader.counts["several_sequences"] += 1
+        if encoder.shortened:
+            reader.counts["shortened"] = encoder.shortened
         if sequences:
             yield sequences
         else:

@@ -1,120 +1,424 @@
-"""What a row holds: a text, or a conversation."""
+"""What a row holds: a text, a conversation or a prompt. Every command reads rows by the one table here."""
 
-import json
-from collections.abc import Mapping
-from contextlib import suppress
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+from slm_cli.data.messages import (
+    MEDIA_FIELDS,
+    REASONING_FIELDS,
+    BadRow,
+    from_cell,
+    is_message,
+    is_missing,
+    not_text,
+    read_flag,
+    read_list,
+    read_message,
+    read_messages,
+    read_text,
+    read_tools,
+    read_weight,
+    without_nulls,
+)
 from slm_cli.data.rows import Row, field_name
-from slm_cli.text.chat import Message
+from slm_cli.text.chat import Chat, Message, shared_prefix
 
-Conversation = list[Message]
+FIELDS: dict[str, tuple[str, ...]] = {
+    "messages": ("messages", "conversations", "conversation"),
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "input", "inputs"),
+    "context": ("context", "passage"),
+    "reply": ("output", "completion", "response", "solution", "answer", "target", "targets"),
+    "reasoning": (*REASONING_FIELDS, "rationale"),
+    "chosen": ("chosen", "chosen_response", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "non_preferred_output"),
+    "tools": ("tools", "functions"),
+    "documents": ("documents",),
+    "variables": ("chat_template_kwargs",),
+    "label": ("label", "kto_tag"),
+    "weight": ("weight",),
+    "choices": ("choices", "options"),
+    "media": MEDIA_FIELDS,
+}
+"""Each part of a conversation, and the names that datasets give it, the preferred one first."""
 
-_DEFAULT_FIELD = "text"  # unless another is named, conversations are looked for too
-_MESSAGE_FIELDS = ("messages", "conversations")
-_INSTRUCTION_FIELDS = ("instruction", "output", "input", "system", "history")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+SCHEMAS = (("messages",), ("prompt", "reply"), ("history", "reply"), ("chosen",))
+"""A row that has all the parts of one of these is a conversation. Its other parts join in."""
+
+DEFAULT_TEXT_FIELD = "text"
+"""Unless another is named, conversations are looked for too."""
+
+_PART_OF = {name: part for part, names in FIELDS.items() for name in names}
+_TURN_PARTS = ("messages", "prompt", "reply", "chosen", "rejected")
+_MAY_SPELL_MESSAGES = ("prompt", "completion", *FIELDS["chosen"], *FIELDS["rejected"])
+"""Text in these may be messages as JSON. In the other fields, text is always text."""
+_HH_TURN = re.compile(r"\n\n(Human|Assistant): ?")  # Anthropic's HH-RLHF writes a conversation as one text
 
 
-class BadRow(Exception):
-    """What is wrong with a row. The reader adds where it is."""
+@dataclass(frozen=True)
+class Example(Chat):
+    """A conversation from a row. Replies that are only history have a weight of 0."""
+
+    rejected: list[Message] | None = None
+    """Of a preference pair: the whole conversation that ends in the worse reply."""
+    is_desirable: bool = True
+    """False if the row is labelled as an example of what not to say."""
 
 
-def wanted_fields(text_field: str) -> list[str]:
+def header_names(text_field: str) -> list[str]:
     """The names by which a table's header is known."""
-    chat = [*_MESSAGE_FIELDS, *_INSTRUCTION_FIELDS[:2]] if text_field == _DEFAULT_FIELD else []
-    return [field_name(text_field), *chat]
+    if text_field != DEFAULT_TEXT_FIELD:
+        return [field_name(text_field)]
+    return [
+        text_field,
+        *(name for part in ("messages", "prompt", "reply", "chosen") for name in FIELDS[part]),
+    ]
 
 
-def choose_fields(names: list[str], text_field: str) -> dict[str, str]:
-    """Which of a row's fields to read, by what each is for."""
-    wanted, known, fields = field_name(text_field), {field_name(name): name for name in names}, {}
-    if wanted in known:
-        purpose = "messages" if wanted in _MESSAGE_FIELDS else "text"
-        fields[purpose] = text_field if text_field in names else known[wanted]
-    if text_field == _DEFAULT_FIELD:
-        if messages := [known[name] for name in _MESSAGE_FIELDS if name in known]:
-            fields["messages"] = messages[0]
-        elif "instruction" in known and "output" in known:
-            fields |= {name: known[name] for name in _INSTRUCTION_FIELDS if name in known}
-    if not fields:
+class RowReader:
+    """Reads rows by the table, and remembers the names of the fields that it had no use for."""
+
+    def __init__(self, text_field: str = DEFAULT_TEXT_FIELD) -> None:
+        self._text_field = text_field
+        self.unread: dict[str, None] = {}
+        """In the order met."""
+
+    def columns(self, names: list[str]) -> list[str]:
+        """Those of a table's columns that are worth loading."""
+        layout = _layout(tuple(names), self._text_field)
+        self.unread.update(layout.unknown)
+        return [name for name in names if name not in layout.unknown]
+
+    def record(self, row: Row, *, is_padded: bool = False) -> str | Example:
+        """The row's conversation if it has one, and else its text, which may be empty.
+
+        `is_padded` says that nulls inside its values are Arrow's padding.
+        """
+        if not row:
+            return ""
+        layout = _layout(tuple(row), self._text_field)
+        text = None if layout.text is None else row[layout.text]
+        if layout.unknown:
+            self.unread.update(layout.unknown)
+        if type(text) is str and not layout.known:  # the usual row of text
+            return read_text(text, self._text_field)
+
+        fields = _Fields({name: row[column] for name, column in layout.known.items()}, is_padded)
+        record: str | Example
+        if isinstance(text, list) and text:
+            fields.values["messages"] = without_nulls(text) if is_padded else text
+            record = _example(fields)
+        elif is_missing(text) or _outranks_text(fields, layout):
+            is_conversation = layout.is_conversation and any(map(fields.has, _TURN_PARTS))
+            record = _preference_text(fields) or (_example(fields) if is_conversation else "")
+            if not is_missing(text):
+                self.unread[self._text_field] = None
+        else:
+            record = read_text(text, self._text_field)
+        self.unread.update({layout.known[name]: None for name in fields.values if name in layout.known})
+        return record
+
+    def prompt(self, row: Row) -> str:
+        """The text to continue, for a command that applies no chat template. A reply is left out."""
+        named = {field_name(column): value for column, value in row.items()}
+        fields = _Fields({name: value for name, value in named.items() if name in _PART_OF})
+        _refuse_unsupported(fields)
+        for part in ("messages", "system", "history", "tools", "documents", "variables"):
+            if name := fields.name_of(part):
+                raise BadRow(
+                    f'"{name}" needs a chat template, and a prompt is plain text. Put it into "prompt".'
+                )
+        if not fields.has("prompt") and named.get("prompt") != "":
+            raise BadRow(f'there is no text in "prompt" (the fields are: {", ".join(row)}). Add that field.')
+        prompt = "\n\n".join(_question_parts(fields))
+        self.unread.update({name: None for name in named if name in fields.values or name not in _PART_OF})
+        return prompt
+
+
+def read_chat(row: Mapping[str, Any]) -> Chat:
+    """A conversation that a program gives, with the fields of a row."""
+    if unknown := [name for name in row if name not in _PART_OF]:
+        raise BadRow(f"{unknown[0]!r} is not a field of a conversation. Remove it.")
+    return _example(_Fields(dict(row)))
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What the names of a row's fields say about it."""
+
+    text: str | None
+    known: dict[str, str]
+    """From a name in FIELDS to the row's own spelling of it."""
+    unknown: dict[str, None]
+    is_conversation: bool
+
+
+@lru_cache(maxsize=64)
+def _layout(columns: tuple[str, ...], text_field: str) -> _Layout:
+    spelling = {field_name(column): column for column in columns}
+    wanted = field_name(text_field)
+    text = text_field if text_field in columns else spelling.get(wanted)
+    known = {name: column for name, column in spelling.items() if name in _PART_OF and column != text}
+    if text_field != DEFAULT_TEXT_FIELD:  # the named field is the whole text or the whole list of turns
+        known = {name: known[name] for name in known if _PART_OF[name] not in (*_TURN_PARTS, "history")}
+        if text is not None and _PART_OF.get(wanted) == "messages":
+            known["messages"], text = text, None
+    parts = {_PART_OF[name] for name in known}
+    is_conversation = any(parts.issuperset(schema) for schema in SCHEMAS)
+    if text is None and not is_conversation:
         raise BadRow(
-            f"there is no field {text_field!r}, only {', '.join(map(repr, names[:30]))}. Name the one that "
-            "holds the text with --text-field (data.text_field in a recipe). Chat rows need messages, or "
-            "instruction and output."
+            f"there is no field {text_field!r}, only {', '.join(map(repr, columns[:30]))}. Name the one that "
+            "holds the text with --text-field (data.text_field in a recipe). A conversation needs messages, "
+            "or a prompt and a completion."
         )
-    return fields
+    if not is_conversation:  # pictures beside a text are not worth loading
+        known = {name: known[name] for name in known if _PART_OF[name] != "media"}
+    unknown = dict.fromkeys(column for column in columns if column != text and column not in known.values())
+    return _Layout(text, known, unknown, is_conversation)
 
 
-def read_record(row: Row, fields: Mapping[str, str]) -> str | Conversation:
-    """The row's conversation if it has one, and else its text, which may be empty."""
-    if "instruction" in fields:
-        parts = (row[fields[name]] if name in fields else None for name in _INSTRUCTION_FIELDS)
-        if conversation := _instruction(*parts):
-            return conversation
-    if name := fields.get("messages"):
-        listed = isinstance(row[name], list) or str(row[name]).startswith("[")  # not, say, their count
-        if (listed or "text" not in fields) and (conversation := _messages(row[name], name)):
-            return conversation
-    if "text" not in fields:
+class _Fields:
+    """The fields of a row that have a value and have not been taken yet."""
+
+    def __init__(self, values: dict[str, Any], is_padded: bool = False) -> None:
+        self.values = {
+            name: without_nulls(value) if is_padded else value
+            for name, value in values.items()
+            if not is_missing(value)
+        }
+
+    def name_of(self, part: str) -> str | None:
+        for name in FIELDS[part]:
+            if name in self.values:
+                return name
+        return None
+
+    def has(self, part: str) -> bool:
+        return self.name_of(part) is not None
+
+    def take(self, part: str) -> Any:
+        name = self.name_of(part)
+        return None if name is None else self.values.pop(name)
+
+
+def _outranks_text(fields: _Fields, layout: _Layout) -> bool:
+    """Beside a list of messages or Alpaca's fields, `text` is only a rendering of them."""
+    turns = fields.values.get(fields.name_of("messages") or "")
+    if isinstance(turns, list) or str(turns).startswith("["):  # and not, say, their count
+        return True
+    return "instruction" in fields.values and "output" in layout.known
+
+
+def _example(fields: _Fields) -> Example:
+    _refuse_unsupported(fields)
+    request = from_cell(fields.values.get("input")) if fields.has("chosen") else None
+    if isinstance(request, dict) and "messages" in request:
+        del fields.values["input"]  # OpenAI's preference rows hold a whole request there
+        fields.values |= _Fields(request).values
+    system = read_text(fields.take("system"), "system")
+    variables = _variables(fields)
+    is_desirable = _is_desirable(fields)
+
+    name = fields.name_of("messages")
+    turns = read_messages(fields.take("messages"), name) if name else []
+    turns = [*_history(fields), *_with_question(turns, fields)]
+    rejected = None
+    if fields.has("chosen"):
+        turns, rejected = _preference_pair(turns, fields)
+    elif not turns or turns[-1]["role"] != "assistant":
+        turns = _with_reply(turns, fields)
+    if rejected is not None:
+        rejected = _with_system(rejected, system)
+    return Example(_with_system(turns, system), variables, rejected, is_desirable)
+
+
+def _refuse_unsupported(fields: _Fields) -> None:
+    if name := fields.name_of("media"):
+        raise not_text(name)
+    if (name := fields.name_of("choices")) and not fields.has("messages"):
+        raise BadRow(
+            f'the model would not see "{name}". Write them into the question and remove that field, '
+            "or score such rows with slm eval --choices."
+        )
+
+
+def _variables(fields: _Fields) -> dict[str, Any]:
+    given = from_cell(fields.take("variables")) or {}
+    if not isinstance(given, dict):
+        raise BadRow(f"chat_template_kwargs should be a JSON object, not {given!r:.60}. Mend the row.")
+    variables = {name: value for name, value in given.items() if value is not None}
+    for name, read in (("tools", read_tools), ("documents", read_list)):
+        among_kwargs = variables.pop(name, None)
+        if (value := fields.take(name) or among_kwargs) and (items := read(value, name)):
+            variables[name] = items
+    return variables
+
+
+def _is_desirable(fields: _Fields) -> bool:
+    is_desirable = read_weight(fields.take("weight"), "weight") if fields.has("weight") else True
+    if name := fields.name_of("label"):
+        label = fields.values[name]
+        is_category = read_flag(label) is None and not re.fullmatch(r"[-\d.]+", str(label))
+        if not is_category:
+            is_desirable &= read_weight(fields.take("label"), name)
+    return is_desirable
+
+
+def _history(fields: _Fields) -> list[Message]:
+    """Earlier turns, as messages or as Alpaca's pairs of a question and an answer."""
+    turns: list[Message] = []
+    for item in read_list(fields.take("history"), "history") if fields.has("history") else ():
+        if is_message(item):
+            turns.append(read_message(item))
+        elif isinstance(item, list) and len(item) == 2:
+            turns.append({"role": "user", "content": read_text(item[0], "history")})
+            turns.append({"role": "assistant", "content": read_text(item[1], "history")})
+        else:
+            raise BadRow(f"write each turn of history as [question, answer], not {str(item)[:80]}.")
+    return turns
+
+
+def _with_question(turns: list[Message], fields: _Fields) -> list[Message]:
+    """Add the row's prompt and context to `turns`, unless they are there already."""
+    name = fields.name_of("prompt")
+    if name and (given := _as_messages(fields.values[name], name)):
+        del fields.values[name]
+        if _spoken(turns[: len(given)]) != _spoken(given):
+            turns = [*_as_history(given), *turns]
+    if not (fields.has("prompt") or fields.has("context")):
+        return turns
+
+    asked = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+    if not asked:
+        is_instruction = "instruction" in fields.values
+        task, *rest = [part.strip() for part in _question_parts(fields)]
+        question = {"role": "user", "content": "\n\n".join([task, *rest]).strip()}
+        if is_instruction:  # CyberSLM's template has a form of its own for these two
+            question |= {"instruction": task, "input": "\n\n".join(rest)}
+        preamble = shared_prefix([turn["role"] for turn in turns], ["system"] * len(turns))
+        return [*turns[:preamble], question, *turns[preamble:]]
+
+    # Beside whole turns, a prompt is what they were made from, but a context is something to answer from.
+    first = turns[asked[0]]
+    for name in (*FIELDS["prompt"], *FIELDS["context"]):
+        if name not in fields.values:
+            continue
+        is_context = _PART_OF[name] == "context"
+        text = (
+            _context_text(fields.values[name], name).strip()
+            if is_context
+            else str(fields.values[name]).strip()
+        )
+        if any(text in turn["content"] for turn in turns):
+            del fields.values[name]
+        elif is_context:
+            del fields.values[name]
+            first = {**first, "content": f"{first['content']}\n\n{text}"}
+    return [*turns[: asked[0]], first, *turns[asked[0] + 1 :]]
+
+
+def _question_parts(fields: _Fields) -> list[str]:
+    """The prompt, then whatever else the row asks or gives to answer from."""
+    parts: list[str] = []
+    for name in (*FIELDS["prompt"], *FIELDS["context"]):
+        if name not in fields.values:
+            continue
+        value = fields.values[name]
+        text = _context_text(value, name) if _PART_OF[name] == "context" else read_text(value, name)
+        is_rendering = name == "prompt" and bool(parts) and parts[0].strip() in text  # of the instruction
+        if not is_rendering:
+            del fields.values[name]
+            if not parts or (text.strip() and text.strip() not in map(str.strip, parts)):
+                parts.append(text)
+    return parts
+
+
+def _context_text(value: Any, field: str) -> str:
+    passages = value if isinstance(value, list) else [value]
+    return "\n\n".join(read_text(passage, field) for passage in passages)
+
+
+def _with_reply(turns: list[Message], fields: _Fields) -> list[Message]:
+    if not (name := fields.name_of("reply")):
+        return turns
+    replies = _replies(fields.take("reply"), name)
+    name = fields.name_of("reasoning")
+    if name and field_name(fields.values[name]) not in ("on", "off", "true", "false"):  # not a switch
+        reasoning = read_text(fields.take("reasoning"), name).strip()
+        if reasoning not in replies[0]["content"]:
+            replies[0] = {"reasoning_content": reasoning, **replies[0]}
+    return [*turns, *replies]
+
+
+def _preference_pair(prompt: list[Message], fields: _Fields) -> tuple[list[Message], list[Message] | None]:
+    """The two whole conversations. Only the turns in which they differ are trained."""
+    chosen = _continued(prompt, _replies(fields.take("chosen"), "chosen"))
+    if not fields.has("rejected"):
+        return [*_as_history(chosen[:-1]), chosen[-1]], None
+    rejected = _continued(prompt, _replies(fields.take("rejected"), "rejected"))
+    shared = min(shared_prefix(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
+    history = _as_history(chosen[:shared])
+    return [*history, *chosen[shared:]], [*history, *rejected[shared:]]
+
+
+def _continued(prompt: list[Message], ending: list[Message]) -> list[Message]:
+    """`ending` after `prompt`, or in its place if it is a whole conversation."""
+    if ending[0]["role"] not in ("system", "user"):
+        while prompt and prompt[-1]["role"] == "assistant":  # a copy of one of the two replies
+            prompt = prompt[:-1]
+        return [*prompt, *ending]
+    has_system = bool(prompt) and prompt[0]["role"] == "system"
+    return _with_system(ending, prompt[0]["content"]) if has_system else ending
+
+
+def _preference_text(fields: _Fields) -> str:
+    """With no prompt and no turns, the chosen text is a document."""
+    name = fields.name_of("chosen")
+    if (
+        not name
+        or any(map(fields.has, ("messages", "prompt", "history")))
+        or _as_messages(fields.values[name], name)
+    ):
         return ""
-    value, name = row[fields["text"]], fields["text"]
-    return (_messages(value, name) or "") if isinstance(value, list) else _text(value, name)
+    return read_text(fields.take("chosen"), name)
 
 
-def _text(value: Any, field: str) -> str:
-    if value is None or value != value:  # Python writes a missing value of pandas as NaN
-        return ""
-    if not isinstance(value, str):
-        raise BadRow(f"{field} should be text, not {str(value)[:60]}. Mend the row, or choose another field.")
-    try:
-        if not value.isascii():
-            value.encode()
-    except UnicodeError:
-        raise BadRow(f"{field} holds half a surrogate pair (a \\ud... escape). Mend the row.") from None
-    return value
+def _replies(value: Any, field: str) -> list[Message]:
+    if type(value) in (int, float):  # the answer to a sum
+        value = str(value)
+    return _as_messages(value, field) or [{"role": "assistant", "content": read_text(value, field).strip()}]
 
 
-def _instruction(instruction: Any, output: Any, extra: Any, system: Any, history: Any) -> Conversation:
-    task, reply = _text(instruction, "instruction").strip(), _text(output, "output").strip()
-    extra = _text(extra, "input").strip()
-    if not (task or extra or reply):
-        return []
-    # The parts travel beside the content for CyberSLM's template, which has a form of its own for them.
-    asked = {"role": "user", "content": f"{task}\n\n{extra}".strip(), "instruction": task, "input": extra}
-    earlier = [{"role": "system", "content": system}] if _text(system, "system").strip() else []
-    for pair in _listed(history, "history"):
-        if not (isinstance(pair, list) and len(pair) == 2):
-            raise BadRow(f"write each turn of history as [question, answer], not {str(pair)[:80]}.")
-        earlier += [
-            {"role": role, "content": _text(text, "history")}
-            for role, text in zip(("user", "assistant"), pair, strict=True)
-        ]
-    return [*earlier, asked, {"role": "assistant", "content": reply}]
+def _as_messages(value: Any, field: str) -> list[Message]:
+    """The messages in a field that may hold text instead. There are none if it does."""
+    if isinstance(value, str) and field in _MAY_SPELL_MESSAGES:
+        if _HH_TURN.match(value):
+            _, *parts = _HH_TURN.split(value)
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            turns = [read_message({"role": speaker, "content": text}) for speaker, text in pairs]
+            return turns if turns[-1]["content"].strip() else turns[:-1]
+        value = from_cell(value)
+    items = value if isinstance(value, list) else [value]
+    return [read_message(item) for item in items] if all(map(is_message, items)) else []
 
 
-def _messages(value: Any, field: str) -> Conversation:
-    return [_message(message) for message in _listed(value, field)]
+def _with_system(turns: list[Message], system: str) -> list[Message]:
+    if not system.strip():
+        return turns
+    if not turns or turns[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *turns]
+    if system.strip() in turns[0]["content"]:
+        return turns
+    return [{**turns[0], "content": f"{system}\n\n{turns[0]['content']}".strip()}, *turns[1:]]
 
 
-def _listed(value: Any, field: str) -> list[Any]:
-    if isinstance(value, str):  # as JSON in a table's cell
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value or "[]")
-    if value is not None and not isinstance(value, list):
-        raise BadRow(f"{field} should be a JSON list of turns, not {value!r:.60}. Mend the row.")
-    return value or []
+def _as_history(turns: Iterable[Message]) -> list[Message]:
+    return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
 
 
-def _message(message: Any) -> Message:
-    """From `role` and `content`, which may be a list of text parts, or ShareGPT's `from` and `value`."""
-    if not isinstance(message, dict) or not ({"role", "content"} <= message.keys() or "value" in message):
-        raise BadRow(f'write each message as {{"role": ..., "content": ...}}, not {str(message)[:80]}.')
-    role = field_name(_text(message.get("role", message.get("from")), "role"))
-    content = message.get("content", message.get("value"))
-    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-        content = "".join(_text(part["text"], "content") for part in content)
-    parts = {
-        key: _text(message.get(key), key) for key in ("instruction", "input") if "instruction" in message
-    }
-    return {"role": _ROLES.get(role, role), "content": _text(content, "content"), **parts}
+def _spoken(turns: Iterable[Message]) -> list[tuple[str, str]]:
+    return [(turn["role"], turn["content"]) for turn in turns]

@@ -113,6 +113,10 @@ class InputFile:
             yield self._checked_start(text.read(_BLOCK_CHARS))
             yield from iter(lambda: text.read(_BLOCK_CHARS), "")
 
+    def byte_blocks(self) -> Iterator[bytes]:
+        with self.binary() as file:
+            yield from iter(lambda: file.read(_BLOCK_CHARS), b"")
+
     def lines(self) -> Iterator[tuple[int, str]]:
         with self._text() as text:
             number = 1

@@ -3,11 +3,11 @@
 import csv
 import logging
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
+from typing import IO
 
 from slm_cli.data.rows import MAX_ROW_CHARS, InputFile, Row, ending, field_name
 from slm_cli.errors import SlmError
@@ -74,19 +74,27 @@ def parquet_rows(file: InputFile, choose: Callable[[list[str]], list[str]]) -> I
     from pyarrow.parquet import ParquetFile
 
     file.unit = "row"
-    with file.binary() as content, ExitStack() as stack:
-        if file.is_compressed:  # Parquet is read from its end, and archives cannot seek
-            unpacked = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(content, unpacked)
-            content = unpacked
+    with ExitStack() as stack:
+        content = stack.enter_context(_decompressed(file) if file.is_compressed else file.binary())
         try:
             table = ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
             batches = table.iter_batches(256, columns=choose(table.schema_arrow.names), use_threads=False)
             yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1)
+        except MemoryError:
+            raise
         except (pa.ArrowException, UnicodeError) as error:
             raise SlmError(
                 f"{file.path} is not valid Parquet ({error}). Fetch or export it again."
             ) from error
+
+
+@contextmanager
+def _decompressed(file: InputFile) -> Iterator[IO[bytes]]:
+    """A temporary copy, since Parquet is read from its end and archives cannot seek."""
+    with tempfile.TemporaryFile() as copy:
+        for block in file.byte_blocks():
+            copy.write(block)
+        yield copy
 
 
 def _lines(file: InputFile, skipped: int = 0) -> Iterator[str]:

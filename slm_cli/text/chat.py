@@ -1,20 +1,34 @@
-"""Conversations to ids, through the one Jinja template that training, chat and the exports share."""
+"""Conversations to text and ids, through the one Jinja template that training, chat and the exports share."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
-from functools import lru_cache
-from itertools import islice, zip_longest
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 from slm_cli.errors import SlmError
+from slm_cli.text.templates import CYBERSLM_TEMPLATE as CYBERSLM_TEMPLATE
+from slm_cli.text.templates import default_template as default_template
+from slm_cli.text.templates import template_source
 from slm_cli.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from jinja2 import Template
-
 Message = Mapping[str, Any]
+"""`role` and `content`, and perhaps `reasoning_content`, `tool_calls`, `name` or `weight`."""
+
+ROLES = ("system", "user", "assistant", "tool")
+
+SENTINEL = "739104628573"
+"""Shows where a template puts a field, and whether it does. Digits survive escaping and changes of case."""
+
+# Put between the characters of a control token's name, this keeps it from being read as that token.
+# It is a printable symbol, so that JSON and Python's repr leave it alone. A literal one is doubled.
+_ESCAPE = "\N{MUSICAL SYMBOL PES SUBPUNCTIS}"
+_ESCAPED = re.compile(f"{_ESCAPE}({_ESCAPE}?)")
+_REPLY_TAG = re.compile("think|thought|reason|tool.?call", re.IGNORECASE)
+_MAX_CACHED_CHARS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -22,136 +36,214 @@ class Chat:
     """A conversation, as a template is given it."""
 
     messages: Sequence[Message]
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """The template's other variables: `tools`, `documents`, `enable_thinking` and the like."""
 
     def __iter__(self) -> Iterator[Message]:
         return iter(self.messages)
 
     def texts(self) -> Iterator[str]:
-        return (message["content"] for message in self.messages)
+        """All of its text, for training a vocabulary."""
+        for message in self.messages:
+            yield message.get("reasoning_content", "") + message["content"]
+            yield from (to_json(call["function"]) for call in message.get("tool_calls", ()))
+        for name in ("tools", "documents"):
+            yield from map(to_json, self.variables.get(name, ()))
 
 
-PLAIN_TEMPLATE = r"""
-{%- for message in messages -%}
-{%- if message['role'] == 'assistant' -%}
-{{ '### Assistant:\n' + message['content'] | trim + eos_token + '\n' }}
-{%- elif message['role'] == 'user' -%}
-{{ '### User:\n' + message['content'] | trim + '\n\n' }}
-{%- else -%}
-{{ '### System:\n' + message['content'] | trim + '\n\n' }}
-{%- endif -%}
-{%- endfor -%}
-{%- if add_generation_prompt -%}{{ '### Assistant:\n' }}{%- endif -%}
-""".strip()
+class ChatTemplate:
+    """A tokenizer's template. Only it can write control tokens: in a message, their names stay text.
 
-# CyberSLM encodes each segment by itself, so each gains a space. The one after <bos> or <eos> is
-# added by the tokenizer; `gap` supplies the others.
-CYBERSLM_TEMPLATE = r"""
-{{- bos_token -}}
-{%- set state = namespace(gap='', header='### Assistant:\n') -%}
-{%- for message in messages -%}
-{%- set text = message['content'] | trim -%}
-{%- if message['role'] == 'assistant' -%}
-{{ state.gap + state.header + (' ' + text if text else '') + eos_token }}
-{%- if state.header -%}{{ '\n\n' }}{%- endif -%}
-{%- elif message['instruction'] is defined -%}
-{{ state.gap + '### Instruction:\n' + message['instruction'] + '\n\n' }}
-{%- if message['input'] -%}{{ '### Input:\n' + message['input'] + '\n\n' }}{%- endif -%}
-{{ '### Response:\n' }}
-{%- elif message['role'] == 'user' -%}
-{{ state.gap + '### User:\n' + text + '\n\n' }}
-{%- elif message['role'] != 'system' or not loop.first -%}
-{{ state.gap + '### System:\n' + text + '\n\n' }}
-{%- elif text -%}
-{{ 'System: ' + text + '\n\n' }}
-{%- endif -%}
-{%- if message['instruction'] is defined -%}
-{%- set state.gap = '' -%}{%- set state.header = '' -%}
-{%- elif text or message['role'] != 'system' or not loop.first -%}
-{%- set state.gap = ' ' -%}
-{%- endif -%}
-{%- endfor -%}
-{%- if add_generation_prompt -%}{{ state.gap + state.header }}{%- endif -%}
-""".strip()
+    The exception is the tags around reasoning and tool calls in a reply, which the model itself writes.
+    """
 
-
-class ChatIds(NamedTuple):
-    ids: list[int]
-    is_reply: list[bool]
-    """True for the assistant's replies and their end tokens."""
-
-
-class _Marks(NamedTuple):
-    """Three characters that follow, through the rendering, what the messages wrote."""
-
-    shield: str
-    """Breaks up the name of a control token."""
-    opening: str
-    closing: str
-    """These two surround a reply, inside any white space that a template may trim."""
-
-    @classmethod
-    def unused_in(cls, messages: Sequence[Message]) -> "_Marks":
-        text = "".join(value for message in messages for value in message.values())
-        used = set() if text.isascii() else set(text)
-        unused = (chr(code) for code in range(0xF0000, 0x110000) if chr(code) not in used)
-        if len(marks := list(islice(unused, 3))) < 3:
-            raise SlmError("The conversation holds every private-use character. Remove some of them.")
-        return cls(*marks)
-
-    def apply(self, message: Message, control_names: re.Pattern[str]) -> Message:
-        fields = {
-            key: control_names.sub(lambda name: self.shield.join(name[0]), value)
-            for key, value in message.items()
+    def __init__(self, tokenizer: Tokenizer, date: datetime | None = None) -> None:
+        """`date` is what the template's `strftime_now` tells, if not the present."""
+        self.tokenizer = tokenizer
+        self.source = template_source(tokenizer)
+        self.control_names = any_of(tokenizer.controls)
+        self.reply_tags = {
+            token: name
+            for name, token in tokenizer.controls.items()
+            if _REPLY_TAG.search(name) and token not in tokenizer.stop_ids
         }
-        if message["role"] == "assistant" and (reply := fields["content"].strip()):
-            fields["content"] = fields["content"].replace(reply, self.opening + reply + self.closing, 1)
-        return fields
+        self._to_escape = any_of([*tokenizer.controls, _ESCAPE])
+        self._constants = {
+            "tools": None,
+            "documents": None,
+            "strftime_now": lambda form: (date or datetime.now()).strftime(form),
+            **tokenizer.template_tokens,
+        }
+        self._shown_kinds: set[tuple[str, ...]] = set()
+        self._encode_cached = lru_cache(maxsize=256)(tokenizer.encode)  # headers and system prompts recur
 
-    def remove(self, text: str) -> str:
-        return text.replace(self.shield, "").replace(self.opening, "").replace(self.closing, "")
+    def prompt_ids(self, chat: Chat) -> list[int]:
+        """What the model is given so that it writes the next reply."""
+        chat = self.adapt(chat)
+        self.check(chat)
+        ids: list[int] = []
+        for text, control in self.split(
+            self.render(chat.messages, chat.variables, add_generation_prompt=True)
+        ):
+            ids += self.encode(text, is_start=not ids)
+            if control:
+                ids.append(self.tokenizer.controls[control])
+        return ids
+
+    def adapt(self, chat: Chat) -> Chat:
+        """`chat` as `render` takes it: escaped, and with its fields in the forms that templates expect."""
+        return Chat([self._adapt_message(message) for message in chat.messages], self._escape(chat.variables))
+
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], *, add_generation_prompt: bool
+    ) -> str:
+        given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        render = self._render
+        try:
+            return render(self.source, {**self._constants, **variables, **given})
+        except MemoryError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            cause = str(error)[:500].rstrip(".") or type(error).__name__
+            raise SlmError(
+                f"The model's chat template fails on this conversation: {cause}. "
+                "Change the conversation, or use a model with another template."
+            ) from error
+
+    def split(self, rendered: str) -> list[tuple[str, str]]:
+        """Pairs of a text and the name of the control token after it. The last name is empty."""
+        parts = self.control_names.split(rendered)
+        return list(zip(parts[::2], [*parts[1::2], ""], strict=True))
+
+    def encode(self, text: str, *, is_start: bool, continued: bool = False) -> list[int]:
+        """The ids of a text from `split`, or of the rest of one if `continued`. Do not change the list."""
+        if _ESCAPE in text:
+            text = _ESCAPED.sub(r"\1", text)
+        encode = self._encode_cached if len(text) <= _MAX_CACHED_CHARS else self.tokenizer.encode
+        return encode(text, continued=continued or not (is_start or self.tokenizer.restarts_after_control))
+
+    def check(self, chat: Chat) -> None:
+        """Refuse an adapted conversation if the template would leave part of a prompt out.
+
+        One part of each kind is marked and looked for in the rendering. Each kind is tried only once.
+        """
+        messages, variables = chat.messages, chat.variables
+        for name, value in variables.items():
+            if name in ("tools", "documents"):
+                if (name,) not in self._shown_kinds:
+                    marked_variables = {**variables, name: [_marked_tool(item) for item in value]}
+                    self._require((name,), messages, marked_variables, f'"{name}"')
+            elif value and name != "enable_thinking" and name not in self.source:
+                raise dropped(f'"{name}" of chat_template_kwargs')
+
+        previous_role = ""
+        for index, message in enumerate(messages):
+            role = message["role"]
+            # A template may shorten earlier replies, and the name of a reply or a result adds nothing.
+            keys = (
+                ("tool_calls",)
+                if role == "assistant"
+                else ("content",)
+                if role == "tool"
+                else ("content", "name")
+            )
+            for key in keys:
+                if message.get(key) and (kind := (previous_role, role, key)) not in self._shown_kinds:
+                    later = range(index + 1, len(messages))
+                    end = next((at for at in later if messages[at]["role"] == "assistant"), len(messages))
+                    marked = [*messages[:index], with_sentinel(message, key), *messages[index + 1 : end]]
+                    part = "" if key == "content" else f'"{key}" of '
+                    self._require(kind, marked, variables, f"{part}message {index + 1} (role {role})")
+            previous_role = role
+
+    def _require(
+        self,
+        kind: tuple[str, ...],
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        description: str,
+    ) -> None:
+        if SENTINEL not in self.render(messages, variables, add_generation_prompt=True):
+            raise dropped(description)
+        self._shown_kinds.add(kind)
+
+    @cached_property
+    def _render(self) -> Callable[[str, Mapping[str, Any]], str]:
+        from slm_cli.text.sandbox import render  # Jinja is slow to import
+
+        return render
+
+    def _escape(self, value: Any, keep: Iterable[str] = ()) -> Any:
+        if isinstance(value, str):
+            if not self._to_escape.search(value):
+                return value
+            return self._to_escape.sub(lambda name: name[0] if name[0] in keep else _escaped(name[0]), value)
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return [self._escape(item) for item in value] if isinstance(value, list) else value
+
+    def _adapt_message(self, message: Message) -> Message:
+        role = message["role"]
+        if role not in ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", self.source):
+            raise SlmError(
+                f"The role {role!r:.40} is not one that the model's chat template knows. "
+                f"Rename it to one of {', '.join(ROLES)}."
+            )
+        tags = self.reply_tags.values() if role == "assistant" else ()
+        adapted = {
+            key: self._escape(value, tags if key == "content" else ()) for key, value in message.items()
+        }
+        if "reasoning_content" in adapted:
+            adapted = with_reasoning(adapted, adapted["reasoning_content"])
+        if "tool_calls" in adapted:
+            adapted["content"] = adapted["content"] or self._content_beside_calls
+            for call in adapted["tool_calls"]:
+                if isinstance(call["function"]["arguments"], dict):
+                    call["function"]["arguments"] = _Arguments(call["function"]["arguments"])
+        return adapted
+
+    @cached_property
+    def _content_beside_calls(self) -> str | None:
+        """Some templates show tool calls only if the content is None, while others fail on None."""
+        call = {"type": "function", "id": "a" * 9, "function": {"name": SENTINEL, "arguments": _Arguments()}}
+        for content in ("", None):
+            reply = {"role": "assistant", "content": content, "tool_calls": [call]}
+            with suppress(SlmError):
+                if SENTINEL in self.render(
+                    [{"role": "user", "content": "a"}, reply], {}, add_generation_prompt=False
+                ):
+                    return content
+        return ""
 
 
-def default_template(tokenizer: Tokenizer) -> str:
-    """The template for a tokenizer that brings none."""
-    if tokenizer.eos_id not in tokenizer.controls.values():
-        raise SlmError(
-            f"The vocabulary {tokenizer} has no end token, so a reply could never end. "
-            "Chat needs a model with a gpt2, sentencepiece, bytes or hub vocabulary."
-        )
-    if tokenizer.bos_id is None:
-        return PLAIN_TEMPLATE
-    if (tokenizer.bos_id, tokenizer.eos_id) == (2, 3) and tokenizer.adds_space:
-        return CYBERSLM_TEMPLATE
-    return "{{- bos_token -}}\n" + PLAIN_TEMPLATE
+class _Arguments(dict[str, Any]):
+    """A call's arguments: an object for most templates, and JSON text for those that print or add them."""
+
+    def __str__(self) -> str:
+        return to_json(self)
+
+    def __add__(self, other: str) -> str:
+        return str(self) + other
+
+    def __radd__(self, other: str) -> str:
+        return other + str(self)
 
 
-def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], *, add_generation_prompt: bool) -> ChatIds:
-    """The ids of a conversation. Only the template can write control tokens, never a message."""
-    control_names = _any_of(tuple(tokenizer.controls))
-    marks = _Marks.unused_in(messages)
-    marked = [marks.apply(message, control_names) for message in messages]
-    parts = control_names.split(_render(tokenizer, marked, add_generation_prompt))
+def dropped(description: str) -> SlmError:
+    return SlmError(
+        f"The model's chat template would leave out {description}. "
+        "Remove it, move it into a message's text, or use a model whose template shows it."
+    )
 
-    chat = ChatIds([], [])
-    for text, control in zip_longest(parts[::2], parts[1::2]):
-        continued = bool(chat.ids) and not tokenizer.restarts_after_control
-        ends_reply = control is not None and text.rstrip().endswith(marks.closing)
-        ids = tokenizer.encode(marks.remove(text), continued=continued)
-        is_reply = [False] * len(ids)
-        # The ids are always those of the whole text. Encoding a start of it only locates a reply in them.
-        for reply in re.finditer(f" ?{marks.opening}[^{marks.closing}]*", text):
-            start, stop = reply.span()
-            first = shared_prefix(ids, tokenizer.encode(marks.remove(text[:start]), continued=continued))
-            last = len(ids)
-            if text[stop + 1 :].strip() or not ends_reply:
-                last = shared_prefix(ids, tokenizer.encode(marks.remove(text[:stop]), continued=continued))
-            is_reply[first:last] = [True] * (last - first)
-        chat.ids.extend(ids)
-        chat.is_reply.extend(is_reply)
-        if control is not None:
-            chat.ids.append(tokenizer.controls[control])
-            chat.is_reply.append(ends_reply)
-    return chat
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """A pattern whose one group matches the longest of `names` that fits."""
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
@@ -159,38 +251,40 @@ def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def _render(tokenizer: Tokenizer, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-    source = tokenizer.chat_template or default_template(tokenizer)
-    names: dict[int | None, str] = {token: name for name, token in tokenizer.controls.items()}
-    try:
-        return _compile(source).render(
-            messages=messages,
-            add_generation_prompt=add_generation_prompt,
-            bos_token=names.get(tokenizer.template_bos_id, ""),
-            eos_token=names.get(tokenizer.eos_id, ""),
-        )
-    except Exception as error:  # a template is a program, and can fail in any way
-        raise SlmError(f"The model's chat template refuses this conversation: {error}") from error
+def with_reasoning(reply: Message, text: str) -> dict[str, Any]:
+    """A copy with reasoning under each name by which templates know it."""
+    return {**reply, "reasoning_content": text, "reasoning": text, "thinking": text}
 
 
-@lru_cache(maxsize=8)
-def _compile(source: str) -> "Template":
-    """With the options and helpers that transformers gives templates."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def raise_exception(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    helpers = {"raise_exception": raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
-    # {% generation %} only tells transformers where replies are.
-    source = re.sub(r"(\{%-?\s*)generation(?=\s*-?%\})", r"\1if true", source)
-    return sandbox.from_string(re.sub(r"(\{%-?\s*end)generation", r"\1if", source), helpers)
+def with_sentinel(message: Message, key: str = "content") -> Message:
+    """A copy with SENTINEL at the end of one field."""
+    if key == "tool_calls":
+        return {**message, key: [_marked_tool(call) for call in message[key]]}
+    keys = ("content", "instruction") if key == "content" and "instruction" in message else (key,)
+    return {**message, **{name: (message[name] or "") + SENTINEL for name in keys}}
 
 
-@lru_cache(maxsize=8)
-def _any_of(names: tuple[str, ...]) -> re.Pattern[str]:
-    longest_first = sorted(names, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+def _marked_tool(tool: Any) -> Any:
+    if isinstance(tool, dict) and isinstance(tool.get("function"), dict):
+        return tool | {"function": tool["function"] | {"name": f"{tool['function'].get('name')}{SENTINEL}"}}
+    if isinstance(tool, dict):  # a document, or a tool of another type
+        return {key: value + SENTINEL if isinstance(value, str) else value for key, value in tool.items()}
+    return f"{tool}{SENTINEL}"
+
+
+def _escaped(name: str) -> str:
+    return _ESCAPE * 2 if name == _ESCAPE else _ESCAPE.join(name)
+
+
+class ChatIds(NamedTuple):
+    ids: list[int]
+    is_reply: list[bool]
+
+
+def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], *, add_generation_prompt: bool) -> ChatIds:
+    from slm_cli.text.replies import ReplyEncoder
+
+    if not add_generation_prompt:
+        return ChatIds(*ReplyEncoder(tokenizer).sequences(Chat(messages))[-1])
+    ids = ChatTemplate(tokenizer).prompt_ids(Chat(messages))
+    return ChatIds(ids, [False] * len(ids))

@@ -82,7 +82,7 @@ def test_prompt_files_as_people_save_them(slm, ckpt, tmp_path, name, content):
     ("content", "cause"),
     [
         (b"\n", "no prompts"),
-        (b'{"prompt": "a"}\n{"text": "b"}', "line 2 has no text"),
+        (b'{"prompt": "a"}\n{"text": "b"}', "line 2: there is no text"),
         (b'{"prompt": "a"}\n{"prompt"', "line 2"),
         ('{"prompt": "a"}'.encode("utf-16"), "--encoding"),
     ],

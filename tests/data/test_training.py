@@ -10,7 +10,7 @@ from slm_cli.data.sources import Source
 from slm_cli.data.training import training_data
 from slm_cli.data.windows import TextWindows, pack, permute
 from slm_cli.errors import SlmError
-from slm_cli.text.chat import PLAIN_TEMPLATE
+from slm_cli.text.templates import PLAIN_TEMPLATE
 from slm_cli.text.vocabularies import load_tokenizer, word_tokenizer
 
 BYTES = load_tokenizer("bytes")

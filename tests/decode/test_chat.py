@@ -3,7 +3,7 @@ import pytest
 from slm_cli.decode.chat import Conversation
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import UsageError
-from slm_cli.text.chat import encode_chat
+from slm_cli.text.chat import Chat, ChatTemplate
 from tests.decode.fakes import EOS, fake_engine
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -38,9 +38,7 @@ def test_a_long_chat_drops_its_oldest_whole_turns(caplog):
         done = turn(conversation, history[-1]["content"])
         kept = conversation.messages[1:-1]
         assert kept == history[-len(kept) :] and kept[0]["role"] == "user"
-        assert (
-            done.prompt_ids == encode_chat(engine.tokenizer, [SYSTEM, *kept], add_generation_prompt=True).ids
-        )
+        assert done.prompt_ids == ChatTemplate(engine.tokenizer).prompt_ids(Chat([SYSTEM, *kept]))
         assert len(done.prompt_ids) + 6 <= 400
         history.append({"role": "assistant", "content": done.text})
     assert len(kept) > 8

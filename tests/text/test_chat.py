@@ -1,14 +1,20 @@
+"""Rendering a prompt: the default templates, the sandbox, and agreement with transformers."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from slm_cli.errors import SlmError
-from slm_cli.text.chat import default_template, encode_chat
+from slm_cli.text import sandbox
+from slm_cli.text.chat import Chat, ChatTemplate
+from slm_cli.text.templates import default_template
 from slm_cli.text.vocabularies import load_tokenizer, word_tokenizer
 from tests.text.conftest import hub_file
 
-contents = st.lists(st.sampled_from([*" \n1é🙂#", "Yes", "self", "<eos>", "\U000f0000"])).map("".join)
-replies = contents.filter(str.strip)
+BYTES = load_tokenizer("bytes")
+TOOL = {"type": "function", "function": {"name": "add", "description": "a < b & é", "parameters": {}}}
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"b": 1, "a": "é"}}}
 
 
 def conversation(*texts, system=None):
@@ -16,64 +22,103 @@ def conversation(*texts, system=None):
     return turns if system is None else [{"role": "system", "content": system}, *turns]
 
 
-def reply_ids(chat):
-    return [token for token, is_reply in zip(*chat, strict=True) if is_reply]
-
-
-def test_only_replies_and_their_end_tokens_count(tokenizer):
-    chat = encode_chat(
-        tokenizer, conversation("Hi", "Yes 1", "And?", "No", system="Be brief"), add_generation_prompt=False
-    )
-    ids = reply_ids(chat)
-    end = ids.index(tokenizer.eos_id)
-    assert (tokenizer.decode(ids[:end]), tokenizer.decode(ids[end:])) == ("Yes 1", "No")
-    assert ids.count(tokenizer.eos_id) == 2 and ids[-1] == tokenizer.eos_id
-
-
-@given(contents, replies)
-def test_training_continues_the_prompt_that_chat_gives(tokenizer, question, reply):
-    prompt = encode_chat(tokenizer, conversation(question), add_generation_prompt=True)
-    whole = encode_chat(tokenizer, conversation(question, reply), add_generation_prompt=False)
-    assert whole.ids[: whole.is_reply.index(True)] == prompt.ids and not any(prompt.is_reply)
+def prompt(template, messages, **variables):
+    tokenizer = BYTES.with_settings(chat_template=template)
+    return BYTES.decode(ChatTemplate(tokenizer).prompt_ids(Chat(messages, variables)))
 
 
 def test_control_token_text_stays_text(tokenizer):
-    typed = "a " + " ".join(tokenizer.controls)
-    chat = encode_chat(tokenizer, conversation(typed, typed), add_generation_prompt=False)
-    assert chat.ids.count(tokenizer.eos_id) == 1 and tokenizer.decode(chat.ids).count(typed) == 2
+    typed = "a " + " ".join(tokenizer.controls) + " \N{MUSICAL SYMBOL PES SUBPUNCTIS}"
+    ids = ChatTemplate(tokenizer).prompt_ids(Chat(conversation(typed, typed, "b"), {"documents": [typed]}))
+    assert ids.count(tokenizer.eos_id) == 1 and tokenizer.decode(ids).count(typed) == 3
 
 
-def segments(tokenizer, *parts):
-    """CyberSLM's rule: every segment is encoded by itself. A reply is given in a list."""
-    ids, is_reply = [2], [False]
-    for part in parts:
-        new = (
-            [*tokenizer.processor.Encode(part[0]), 3]
-            if isinstance(part, list)
-            else tokenizer.processor.Encode(part)
-        )
-        ids, is_reply = ids + new, is_reply + [isinstance(part, list)] * len(new)
-    return ids, is_reply
-
-
-@given(contents, contents, replies)
-def test_cyberslm_conversations(cyberslm, system, question, reply):
-    messages = [*conversation(question, reply, system=system), *conversation("More", system="Later")]
-    expected = segments(
-        cyberslm,
-        f"System: {system.strip()}\n\n" if system.strip() else "",
-        *(f"### User:\n{question.strip()}\n\n", "### Assistant:\n", [reply.strip()], "\n\n"),
-        *("### System:\nLater\n\n", "### User:\nMore\n\n", "### Assistant:\n"),
+def test_the_default_template_shows_tools_calls_reasoning_and_names():
+    messages = [
+        {"role": "user", "content": "Sum?", "name": "Ann"},
+        {"role": "assistant", "content": "", "reasoning_content": "Use it.", "tool_calls": [CALL]},
+        {"role": "tool", "content": "3"},
+    ]
+    assert prompt(None, messages, tools=[TOOL]) == (
+        '### Tools:\n{"type": "function", "function": {"name": "add", "description": "a < b & é", '
+        '"parameters": {}}}\n\n### User (Ann):\nSum?\n\n### Assistant:\n<think>\nUse it.\n</think>\n\n'
+        '<tool_call>\n{"name": "add", "arguments": {"b": 1, "a": "é"}}\n</tool_call>\n'
+        "### Tool:\n3\n\n### Assistant:\n"
     )
-    assert encode_chat(cyberslm, messages, add_generation_prompt=True) == expected
 
 
-@pytest.mark.parametrize("extra", ["", "2 and 3"])
-def test_cyberslm_instructions(cyberslm, extra):
-    messages = conversation("unused", "5")
-    messages[0] |= {"instruction": "Add.", "input": extra}
-    header = "### Instruction:\nAdd.\n\n" + f"### Input:\n{extra}\n\n" * bool(extra) + "### Response:\n"
-    assert encode_chat(cyberslm, messages, add_generation_prompt=False) == segments(cyberslm, header, ["5"])
+def test_a_conversation_starts_with_one_bos_if_its_template_writes_it(cyberslm):
+    contents = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    for template, count in ((None, 1), ("{{ bos_token }}" + contents, 1), (contents, 0)):
+        ids = ChatTemplate(cyberslm.with_settings(chat_template=template)).prompt_ids(Chat(conversation("a")))
+        assert ids.count(2) == ids[:1].count(2) == count
+
+
+USERS_ONLY = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("messages", "variables", "named"),
+    [
+        (conversation("a", system="a"), {}, r"message 1 \(role system\)"),
+        ([*conversation("3"), {"role": "tool", "content": "3"}], {}, r"message 2 \(role tool\)"),
+        ([{"role": "user", "content": "Ann", "name": "Ann"}], {}, '"name" of message 1'),
+        ([*conversation("a"), {"role": "assistant", "content": "", "tool_calls": [CALL]}], {}, "tool_calls"),
+        (conversation("add"), {"tools": [TOOL]}, '"tools"'),
+        (conversation("a"), {"documents": [{"title": "a", "text": "b"}]}, '"documents"'),
+        (conversation("a"), {"persona": "pirate"}, '"persona"'),
+        ([{"role": "narrator", "content": "a"}], {}, "role 'narrator'"),
+    ],
+)
+def test_what_a_template_would_leave_out_is_refused_by_name(messages, variables, named):
+    with pytest.raises(SlmError, match=named):
+        prompt(USERS_ONLY, messages, **variables)
+
+
+def test_a_role_and_a_variable_that_the_template_knows_reach_it():
+    template = "{{ persona }}{% for m in messages if m.role == 'narrator' %}:{{ m.content }}{% endfor %}"
+    assert prompt(template, [{"role": "narrator", "content": "a"}], persona="pirate") == "pirate:a"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["{{ f.arguments }}", "{{ '' + f.arguments }}", "{{ f.arguments | tojson }}", "{{ '' ~ f.arguments }}"],
+)
+@pytest.mark.parametrize("condition", ["m.content is none", "m.content + '' == ''"])
+def test_calls_take_the_form_that_a_template_expects(arguments, condition):
+    template = (
+        "{% for m in messages %}{% if CONDITION %}{% set f = m.tool_calls[0].function %}{{ f.name }}"
+        + arguments
+        + "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    ).replace("CONDITION", condition)
+    messages = [*conversation("q"), {"role": "assistant", "content": "", "tool_calls": [CALL]}]
+    assert prompt(template, messages) == 'qadd{"b": 1, "a": "é"}'
+
+
+def test_rendering_is_that_of_transformers():
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template = """{{ tools | tojson(indent=2) }} {{ documents is none }} {{ strftime_now('%Y') }}
+    {% macro show(m) %}{{ '%s: %3d' % (m.role, m.content | length) }}
+    {{ '{}!'.format(m.missing) }}{% endmacro %}
+    {% set ns = namespace(seen=[]) %}
+    {% for m in messages if m.content %}
+        {% generation %}{{ show(m) ~ loop.length ~ m.content.replace('a', 'b') | center(9) }}
+        {% endgeneration %}
+        {% set ns.seen = ns.seen + [m.items() | list] %}{% if loop.index > 5 %}{% break %}{% endif %}
+    {% endfor %}
+    {% filter indent(2) %}{{ ns.seen | map('first') | join('\\n') }}{{ '-' * 2 ** 2 }}{% endfilter %}
+    {% for key, value in {'k': (1, 2)}.items() %}{{ ', '.join([key, eos_token[:3]]) }}{{ value }}
+    {% endfor %}"""
+    messages = conversation("a", "b", "c")
+    (expected,), _ = render_jinja_template(
+        [messages],
+        tools=[TOOL],
+        chat_template=template,
+        add_generation_prompt=True,
+        eos_token="<|endoftext|>",
+    )
+    assert prompt(template, messages, tools=[TOOL]) == expected and str(datetime.now().year) in expected
 
 
 @pytest.mark.hub
@@ -90,25 +135,15 @@ def test_prompt_ids_are_those_of_transformers(repo):
         expected = theirs.apply_chat_template(
             turns[:count], chat_template=template, add_generation_prompt=True, return_dict=False
         )
-        assert encode_chat(ours, turns[:count], add_generation_prompt=True).ids == expected
+        assert ChatTemplate(ours).prompt_ids(Chat(turns[:count])) == expected
 
 
-def test_text_after_a_control_token_is_encoded_as_its_library_would(metaspace):
-    template = "{{ bos_token }}{% for m in messages %}{{ m.content + ' ' + eos_token }}{% endfor %}"
-    chat = encode_chat(
-        metaspace.with_settings(chat_template=template),
-        conversation("if", "else"),
-        add_generation_prompt=False,
+def repeated(statement):
+    return (
+        "{% set ns = namespace(a='\\\\') %}{% for i in range(99) %}{% set ns.a = "
+        + statement
+        + " %}{% endfor %}"
     )
-    assert chat.ids == type(metaspace.library).from_buffer(metaspace.data).encode("<s>if </s>else </s>").ids
-    assert metaspace.decode(reply_ids(chat)) == "else " and chat.is_reply[-1]
-
-
-def test_a_template_without_end_tokens_and_with_generation_tags():
-    template = "{% for m in messages %}{% generation %}{{ m.content | trim }}{% endgeneration %}|{% endfor %}"
-    tokenizer = load_tokenizer("bytes").with_settings(chat_template=template)
-    chat = encode_chat(tokenizer, conversation("a", " b ", "c", "d"), add_generation_prompt=False)
-    assert (bytes(chat.ids), bytes(reply_ids(chat))) == (b"a|b|c|d|", b"bd")
 
 
 @pytest.mark.parametrize(
@@ -116,13 +151,47 @@ def test_a_template_without_end_tokens_and_with_generation_tags():
     [
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{{ raise_exception('No system role') }}", "No system role"),
-        ("{% if", ""),
+        ("{% if", "nexpected"),
+        ("{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}", "runs for more"),
+        ("{% for i in range(100000) if range(100000) | max < 0 %}{% endfor %}", "runs for more"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", "runs for more"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ 9 ** (9 ** 9) }}", "too large"),
+        (repeated("ns.a * ns.a if i else 9"), "too large"),
+        ("{{ 'x' * 200000000 }}", "builds a value"),
+        ("{{ ['x' * 9999] * 99999 }}", "builds a value"),
+        ("{% set a = 'x' * 99999 %}{% for i in range(9999) %}{{ a }}{% endfor %}", "builds a value"),
+        (
+            "{% set a = 'x' * 99999 %}{% set b %}{% for i in a %}{{ a }}{% endfor %}{% endset %}",
+            "builds a value",
+        ),
+        ("{{ 'x' | center(200000000) }}", "builds a value"),
+        ("{{ 'x'.ljust(200000000) }}", "builds a value"),
+        ("{{ '%200000000s' % 'x' }}", "builds a value"),
+        ("{{ '{:>{}}'.format('x', 200000000) }}", "builds a value"),
+        ("{{ ('x' * 99999).replace('x', 'y' * 99999) }}", "builds a value"),
+        ("{{ ('x' * 99999).join('y' * 99999) }}", "builds a value"),
+        ("{{ range(99999) | map('center', 99999) | list }}", "builds a value"),
+        ("{{ [[1]] | tojson(indent=200000000) }}", "builds a value"),
+        ("{{ lipsum(10 ** 9) }}", "undefined"),
+        *[
+            (repeated(grow), "builds a value")
+            for grow in ("ns.a + ns.a", "ns.a ~ ns.a", "[ns.a, ns.a]", "ns.a | tojson")
+        ],
+        pytest.param("x" * 500_001, "longer than", id="long"),
     ],
 )
-def test_a_template_is_sandboxed_and_its_failure_is_a_message(template, cause):
-    tokenizer = load_tokenizer("bytes").with_settings(chat_template=template)
-    with pytest.raises(SlmError, match=f"chat template.*{cause}"):
-        encode_chat(tokenizer, conversation("a"), add_generation_prompt=True)
+def test_a_template_is_sandboxed_and_its_failure_is_a_message(template, cause, monkeypatch):
+    if "runs" in cause:
+        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
+    with ThreadPoolExecutor(1) as thread, pytest.raises(SlmError, match=f"chat template.*{cause}"):
+        thread.submit(prompt, template, conversation("a")).result()
+
+
+def test_the_size_limit_grows_with_the_conversation():
+    text = "word " * 400_000
+    template = "{{ ('>' + messages[0].content).replace('word', 'words') | indent(4) }}"
+    assert prompt(template, conversation(text)) == ">" + text.replace("word", "words")
 
 
 def test_a_vocabulary_without_an_end_token_cannot_chat():

@@ -10,11 +10,12 @@ from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from slm_cli.data.documents import Reader
-from slm_cli.data.records import BadRow
+from slm_cli.data.messages import BadRow
 from slm_cli.data.rows import FORMATS, FileFormat, InputFile, Row, ending, field_name
 from slm_cli.data.tables import csv_rows
 from slm_cli.errors import SlmError
-from slm_cli.text.chat import Chat, Message, default_template, shared_prefix
+from slm_cli.text.chat import Chat, Message, shared_prefix
+from slm_cli.text.templates import DEFAULT_TEMPLATES, default_template
 from slm_cli.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -171,6 +172,8 @@ def encode_conversation(tokenizer: Tokenizer, chat: Chat) -> list[tuple[list[int
 
 def _render(tokenizer: Tokenizer, messages: list[Message]) -> str:
     source = tokenizer.chat_template or default_template(tokenizer)
+    if source in DEFAULT_TEMPLATES:  # which then showed a tool's result as they do any unknown role
+        messages = [{**item, "role": "other"} if item["role"] == "tool" else item for item in messages]
     names: dict[int | None, str] = {token: name for name, token in tokenizer.controls.items()}
     try:
         return _compile(source).render(
