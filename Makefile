@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint soak bench gpu-check
+.PHONY: demo test lint soak bench gpu-check install-check newest-check floors-check aarch64-check no-avx-check
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -25,6 +25,23 @@ lint: $(READY)
 
 soak: $(READY)
 	$(BIN)/python -m tests.train.soak 100
+
+# Each installs slm into a new environment and uses it there. Only the first avoids downloading torch.
+install-check: $(READY)
+	$(BIN)/python -m tests.install.environments unconstrained
+
+newest-check: $(READY)
+	$(BIN)/python -m tests.install.environments newest
+
+floors-check: $(READY)
+	$(BIN)/python -m tests.install.environments floors
+
+# The CPU kernels on other processors must give this one's tokens.
+aarch64-check: $(READY)
+	$(BIN)/python -m tests.install.other_cpus aarch64
+
+no-avx-check: $(READY)
+	$(BIN)/python -m tests.install.other_cpus nehalem
 
 # llama.cpp is built for this CPU; a generic build would be an unfair peer.
 bench: $(READY)
