@@ -176,7 +176,7 @@ def _read(data: np.ndarray) -> float:
     for index in range(0, len(data), 16):  # one load a cache line
         simd.prefetch(start + (index + 2048))
         sums = sums + simd.load(start + index)
-    return simd.total(sums)
+    return simd.reduce_sum(sums)
 
 
 def limits(threads: int, rounds: int) -> Iterator[Row]:

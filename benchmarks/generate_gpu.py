@@ -58,6 +58,7 @@ def measure(device: str | torch.device, small: bool) -> list[Row]:
 
 
 def _ours(engine: Engine, prompts: list[list[int]], new_tokens: int) -> float:
+    engine.forget_prefixes()
     start = time.perf_counter()
     sampling = Sampling(max_new_tokens=new_tokens, ignore_eos=True, **SAMPLING)
     completions = engine.generate([Prompt("", ids) for ids in prompts], sampling)

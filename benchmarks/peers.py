@@ -56,6 +56,7 @@ def slm(ckpt: str, threads: int, quantize: str | None) -> Callable[..., Timing]:
 
     def generate(prompts: Prompts, new: int, **options: float) -> Timing:
         sampling = Sampling(max_new_tokens=new, ignore_eos=True, **{"temperature": 0} | options)
+        engine.forget_prefixes()
         start = time.perf_counter()
         completions = engine.generate([Prompt("", ids) for ids in prompts], sampling)
         whole, decode = time.perf_counter() - start, max(done.decode_s for done in completions)

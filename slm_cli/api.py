@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.decode.chat import Conversation
-from slm_cli.decode.choose import choose_backend, open_backend
+from slm_cli.decode.choose import BackendOptions, open_backend
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.request import Completion
 from slm_cli.decode.settings import BackendName, Quantization, Sampling, SamplingOptions
@@ -66,21 +66,12 @@ def load(
 
     `settings` holds the config fields that a foreign file does not say, such as `{"n_head": 8}`.
     """
-    device = device.lower()
-    backend = choose_backend(backend, device, quantize, compile)
+    options = BackendOptions(backend, device.lower(), quantize, threads, compile)
     checkpoint = open_checkpoint(
         os.fspath(ckpt), tokenizer=None if tokenizer is None else os.fspath(tokenizer), settings=settings
     )
     vocabulary = checkpoint.tokenizer  # its absence is reported before the weights are read
-    runner = open_backend(
-        backend,
-        checkpoint.config,
-        checkpoint.weights,
-        device=device,
-        quantize=quantize,
-        threads=threads,
-        compile=compile,
-    )
+    runner = open_backend(options, checkpoint.config, checkpoint.weights)
     return Model(Engine(runner, vocabulary), checkpoint.info)
 
 

@@ -10,6 +10,9 @@ from slm_cli.arch.config import ModelConfig
 
 Role = Literal["embedding", "matrix", "residual", "head", "gain", "bias"]
 
+GATED_ACTIVATIONS = ("swiglu",)
+"""Under these, the feed-forward layer's first matrix has twice the rows: the gates, then the values."""
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -58,7 +61,7 @@ def count_parameters(config: ModelConfig) -> int:
 def _block(config: ModelConfig) -> _Rows:
     width = config.n_embd
     qkv = (config.q_dim, config.kv_dim, config.kv_dim)
-    up = (config.ffn_dim,) * (2 if config.activation == "swiglu" else 1)
+    up = (config.ffn_dim,) * (2 if config.activation in GATED_ACTIVATIONS else 1)
     yield from _norm("attn_norm", config)
     yield from _linear("attn.qkv", qkv, width, "matrix", config.qkv_bias)
     if config.qk_norm:

@@ -1,5 +1,6 @@
 """The presets. A new architecture is one entry here."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -36,21 +37,22 @@ def preset(name: str, /, **overrides: object) -> ModelConfig:
     if name not in PRESETS:
         raise ConfigError(f"Unknown model.preset {name!r}. {suggest(name, PRESETS)}")
     base, given = PRESETS[name], parse_settings(overrides)
-    return replace(base, **_following_sizes(base, given) | given)
+    return replace(base, **_derived_sizes(base, given) | given)
 
 
-def _following_sizes(base: ModelConfig, given: Mapping[str, int]) -> dict[str, Any]:
+def _derived_sizes(base: ModelConfig, given: Mapping[str, int]) -> dict[str, Any]:
     width = given.get("n_embd", base.n_embd)
     head_dim = given.get("head_dim", base.head_dim)
     heads = given.get("n_head", base.n_head if width % head_dim else width // head_dim)
     if "head_dim" not in given and width % heads:
         raise ConfigError(f"model.n_embd ({width}) must be a multiple of model.n_head ({heads}).")
-    group = base.n_head // base.n_kv_head
+    # As many query heads share a KV head as in the preset, or the most below that which divides evenly.
+    group = max(size for size in range(1, base.n_head // base.n_kv_head + 1) if heads % size == 0)
     return {
         "n_head": heads,
         "head_dim": given.get("head_dim", width // heads),
-        "n_kv_head": heads // max(size for size in range(1, group + 1) if heads % size == 0),
-        "ffn_dim": -(-width * base.ffn_dim // base.n_embd),
+        "n_kv_head": heads // group,
+        "ffn_dim": math.ceil(width * base.ffn_dim / base.n_embd),
     }
 
 

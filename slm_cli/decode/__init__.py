@@ -1,1 +1,1 @@
-"""Logits to text: one sampler, one engine, and the back ends that compute logits."""
+"""Generation: one engine that schedules requests, and the back ends that run the model."""

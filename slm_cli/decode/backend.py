@@ -1,19 +1,23 @@
-"""What the engine asks of a back end: tokens in, logits out."""
+"""What the engine and evaluation ask of a back end: run tokens through the model, then sample or score."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.decode.sampler import Sampler, Shortlist
+from slm_cli.decode.sampler import Draw, Sampler, log_sum_exp
 
-MAX_SLOTS = 32  # on a CPU, more add memory and almost no speed; a GPU takes twice as many
-CACHE_BYTES = 2 << 30
+PENDING = -1
+"""In a span, the token that the previous step drew for this slot, which the host has not seen yet."""
+
+Draws = Callable[[], list[Draw]]
+"""Waits for a step to finish, and returns its tokens."""
 
 
 class Span(NamedTuple):
-    """New tokens for the sequence in one cache slot."""
+    """New tokens for the sequence in one slot of the KV cache."""
 
     slot: int
     start: int  # position of the first token; the slot's cache is valid below it and overwritten from it
@@ -21,43 +25,71 @@ class Span(NamedTuple):
     outputs: int = 1  # how many of the last tokens need logits; may be 0
 
 
-class Backend(Protocol):
+class Backend(ABC):
+    """A model with a KV cache of `slots` sequences. A slot appears at most once in the spans of a step.
+
+    Sampling and scoring are done here on the host, from `forward`. A GPU back end overrides both.
+    """
+
     config: ModelConfig
 
+    step_tokens = 256
+    """Prompt tokens in one step: enough to be efficient, few enough that Ctrl-C is noticed soon."""
+
+    max_slots = 32
+    """On a CPU, more sequences at once add memory and almost no speed."""
+
+    cache_bytes = 2 << 30
+    cache_itemsize = 4
+
+    refill_fraction = 0.0
+    """The share of the slots that must be free before new requests are let in."""
+
+    runs_ahead = False
+    """Whether `sample` accepts PENDING, so that a step can be queued before the last one has finished."""
+
+    @classmethod
+    def unsupported(cls, config: ModelConfig) -> str | None:
+        """Why this back end cannot run the model, or None if it can."""
+        return None
+
+    def capacity(self, length: int) -> int:
+        """How many sequences of `length` tokens can run at once."""
+        token_bytes = 2 * self.config.n_layer * self.config.kv_dim * self.cache_itemsize  # keys and values
+        return max(1, min(self.max_slots, self.cache_bytes // (token_bytes * max(1, length))))
+
+    @abstractmethod
     def reserve(self, slots: int, length: int) -> None:
         """Make room for `slots` sequences of `length` tokens, keeping what is cached within those bounds."""
 
-    def forward(self, spans: Sequence[Span]) -> np.ndarray:
-        """Float32 logits [sum of outputs, vocab_size], in order; the caller's until the next call.
+    @abstractmethod
+    def reset(self) -> None:
+        """Drop the cache and start afresh, even if a step was cut short, as a fork can do."""
 
-        Each slot appears at most once.
-        """
-
+    @abstractmethod
     def copy(self, source: int, target: int, length: int) -> None:
         """Copy the first `length` cached positions from one slot to another."""
 
+    @abstractmethod
+    def forward(self, spans: Sequence[Span]) -> np.ndarray:
+        """Float32 logits [sum of outputs, vocab_size], in order. They are valid until the next call."""
 
-@runtime_checkable
-class RemoteBackend(Backend, Protocol):
-    """A back end whose logits lie on a GPU. It runs `forward` and reduces them there."""
+    def warm_up(self, sequences: int) -> None:  # noqa: B027
+        """After `reserve`, prepare to decode this many sequences, so that none is timed while it waits."""
 
-    def warm_up(self) -> None:
-        """After `reserve`: prepare what decoding will need, so that no job is timed while it waits."""
-
-    def shortlist(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> list[Shortlist]:
-        """Draws for each output's sampler, among the first `vocab` ids. Valid until the next call."""
+    def sample(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> Draws:
+        """Draw among the first `vocab` ids. A span has at most one output, and each output has a sampler."""
+        logits = self.forward(spans)[:, :vocab]
+        draws = [sampler.sample(row) for sampler, row in zip(samplers, logits, strict=True)]
+        return lambda: draws
 
     def score(self, spans: Sequence[Span], targets: Sequence[int], vocab: int) -> np.ndarray:
         """For each output: its target's log-probability, and how many tokens rank before the target."""
-
-
-def step_tokens(backend: Backend) -> int:
-    """How many tokens to pass at once: enough to be efficient, few enough that Ctrl-C is noticed soon."""
-    return 2048 if isinstance(backend, RemoteBackend) else 256
-
-
-def slots_for(backend: Backend, length: int) -> int:
-    """How many sequences of `length` tokens to run at once."""
-    config, most = backend.config, MAX_SLOTS * (2 if isinstance(backend, RemoteBackend) else 1)
-    slot_bytes = 2 * 4 * config.n_layer * config.kv_dim * max(1, length)  # keys and values in float32
-    return max(1, min(most, CACHE_BYTES // slot_bytes))
+        logits = self.forward(spans)[:, :vocab]
+        scores = np.empty((len(targets), 2))
+        for index, target in enumerate(targets):  # row by row, so that each stays in the CPU's cache
+            row = logits[index]
+            logit = row[target]
+            rank = np.count_nonzero(row[:target] >= logit) + np.count_nonzero(row[target:] > logit)
+            scores[index] = float(logit) - log_sum_exp(row), rank
+        return scores

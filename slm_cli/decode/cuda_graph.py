@@ -1,10 +1,11 @@
-"""The GPU back end: the torch decode step, replayed from CUDA graphs. Prefill stays eager.
+"""The GPU back end for any model: the torch decode step, replayed from CUDA graphs. Prefill stays eager.
 
 A graph has fixed shapes and addresses. So row i of a step is always slot i, the rows and the cache length
 are rounded up to buckets, and a row with nothing to do writes to a spare slot.
 """
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -13,21 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slm_cli.decode.backend import Span
-from slm_cli.decode.sampler import Sampler, Shortlist
-from slm_cli.decode.shortlist import shortlists, target_scores
+from slm_cli.decode.backend import Draws, Span
+from slm_cli.decode.sampler import Sampler
 from slm_cli.decode.torch_backend import CacheView, TorchBackend, attention_kernels
+from slm_cli.decode.torch_sampler import sample_rows, score_rows
 from slm_cli.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
 
 Step = Callable[[], Tensor]
 
-_SHORTEST = 256
+_LENGTH_STEP = 256  # the cache's length is a multiple of this, which is also the shortest bucket
 _TOLERANCE = 0.1  # of the logits' spread: far above bf16's rounding, far below a stale or misplaced input
 
 
-def capture(step: Step) -> Step:
+def capture_graph(step: Step) -> Step:
     """Record `step` on the current device. The result replays it, always into the same output tensor."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -49,44 +50,58 @@ def capture(step: Step) -> Step:
 class GraphBackend(TorchBackend):
     """Off a GPU, as in tests, it runs the same steps without capturing them."""
 
-    def __init__(self, model: Transformer, *, compile: bool = False) -> None:
+    step_tokens = 2048
+    max_slots = 64
+    refill_fraction = 0.25  # an eager prefill costs as much as many decode steps, however few its tokens
+
+    def __init__(
+        self, model: Transformer, *, compile: bool = False, capture: Callable[[Step], Step] | None = None
+    ) -> None:
         super().__init__(model)
         self._compile = compile
         self._run = torch.compile(self._step, dynamic=False) if compile else self._step
-        self._capture = capture if self.device.type == "cuda" else lambda step: step
+        self._capture = capture or (capture_graph if self.device.type == "cuda" else lambda step: step)
         self._graphs: dict[tuple[int, int], Step] = {}
         self._inputs = torch.empty(0)  # [3, rows]: each row's token, position, and the slot it writes to
-        self._trusted: bool | None = None  # unknown until the first step has been checked
+        self._trusted: bool | None = None if self.uses_cache else False  # None until a step has been checked
 
     @property
     def _rows(self) -> int:
         return self.slots - 1  # also the number of the spare slot
 
     def reserve(self, slots: int, length: int) -> None:
-        length = -(-length // _SHORTEST) * _SHORTEST
-        if slots <= self._rows and length <= self.length:
+        length = math.ceil(length / _LENGTH_STEP) * _LENGTH_STEP
+        if not self.uses_cache or (slots <= self._rows and length <= self.length):
             return
         self._graphs.clear()  # they hold the old cache's addresses
         super().reserve(slots + 1, length)
         self._inputs = torch.zeros((3, self._rows), dtype=torch.int64, device=self.device)
 
-    def warm_up(self) -> None:
-        for used in range(_SHORTEST, self.length + 1, _SHORTEST):  # smaller batches wait until they occur
-            self._graph(*self._bucket(self._rows, used))
+    def reset(self) -> None:
+        super().reset()
+        self._graphs.clear()
 
-    def shortlist(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> list[Shortlist]:
-        return shortlists(self.logits(spans)[:, :vocab], samplers)
+    def warm_up(self, sequences: int) -> None:
+        if self._trusted is not False:
+            for length in range(
+                _LENGTH_STEP, self.length + 1, _LENGTH_STEP
+            ):  # other batches wait until they occur
+                self._graph(*self._bucket(sequences, length))
+
+    def sample(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> Draws:
+        draws = sample_rows(self.logits(spans)[:, :vocab], samplers)
+        return lambda: draws
 
     def score(self, spans: Sequence[Span], targets: Sequence[int], vocab: int) -> np.ndarray:
-        return target_scores(super().logits(spans)[:, :vocab], targets)
+        return score_rows(self.eager_logits(spans)[:, :vocab], targets)
 
     @torch.no_grad()
     def logits(self, spans: Sequence[Span]) -> Tensor:
         if self._trusted is False or any(len(span.tokens) != 1 or span.outputs != 1 for span in spans):
-            return super().logits(spans)
+            return self.eager_logits(spans)
         slots = [span.slot for span in spans]
         replay = self._graph(*self._bucket(max(slots) + 1, max(span.start for span in spans) + 1))
-        self._load(spans)
+        self._load_inputs(spans)
         # The index is sent first: a copy from the host waits for whatever the device is running.
         in_order = slots == list(range(len(slots)))
         rows = slice(len(slots)) if in_order else torch.tensor(slots, device=self.device)
@@ -95,7 +110,7 @@ class GraphBackend(TorchBackend):
         return logits if self._trusted else self._check(logits, spans)
 
     def _check(self, replayed: Tensor, spans: Sequence[Span]) -> Tensor:
-        eager = super().logits(spans)  # rewrites the same cache entries
+        eager = self.eager_logits(spans)  # rewrites the same cache entries
         error = (replayed.float() - eager.float()).std(correction=0)
         self._trusted = bool(error <= _TOLERANCE * eager.float().std(correction=0))
         if not self._trusted:
@@ -105,19 +120,21 @@ class GraphBackend(TorchBackend):
     def _bucket(self, rows: int, length: int) -> tuple[int, int]:
         if self._compile:  # every shape would be compiled again
             return self._rows, self.length
-        return min(_power_of_two(rows), self._rows), min(max(_power_of_two(length), _SHORTEST), self.length)
+        return min(next_power_of_two(rows), self._rows), min(
+            max(next_power_of_two(length), _LENGTH_STEP), self.length
+        )
 
     @torch.no_grad()
     def _graph(self, rows: int, length: int) -> Step:
         if (rows, length) not in self._graphs:
             if self._compile:
                 logger.info("Compiling the decode step. This takes a minute or more.")
-            self._load([])  # capturing runs the step, which must leave every sequence's cache alone
+            self._load_inputs([])  # capturing runs the step, which must leave every sequence's cache alone
             with self._on_device(), attention_kernels():
                 self._graphs[rows, length] = self._capture(partial(self._run, self._inputs[:, :rows], length))
         return self._graphs[rows, length]
 
-    def _load(self, spans: Sequence[Span]) -> None:
+    def _load_inputs(self, spans: Sequence[Span]) -> None:
         rows = [(0, 0, self._rows)] * self._rows
         for span in spans:
             rows[span.slot] = (span.tokens[0], span.start, span.slot)
@@ -132,5 +149,5 @@ class GraphBackend(TorchBackend):
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
 
-def _power_of_two(number: int) -> int:
+def next_power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()

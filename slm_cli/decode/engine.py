@@ -1,179 +1,238 @@
-"""The one generation loop: continuous batching over a back end's cache slots."""
+"""The engine: prompts in, completions out, for any number of callers and threads."""
 
+import itertools
 import logging
+import os
 import threading
-import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
-from slm_cli.decode.backend import Backend, RemoteBackend, Span, slots_for, step_tokens
-from slm_cli.decode.request import Completion, Job, Prompt
+from slm_cli.decode.backend import Backend
+from slm_cli.decode.request import Completion, Event, Prompt, Request, TokenMask
+from slm_cli.decode.scheduler import Entry, Inbox, Scheduler
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.text.chat import shared_prefix
 from slm_cli.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_WORTH_SHARING = 16  # a shorter prefix is computed sooner than it is waited for and copied
-_RESERVED_OUTPUT = 1024  # the cache starts with room for this many new tokens and doubles when it is full
-
 
 class Engine:
-    """Turns prompts into completions. Each has its own random stream, whatever its batch."""
+    """Runs requests in one batch. Each has its own sampling and random stream, whatever its companions.
+
+    The engine has no thread of its own: whichever caller needs more output runs the next step for all.
+    """
 
     def __init__(self, backend: Backend, tokenizer: Tokenizer) -> None:
         self.backend, self.tokenizer = backend, tokenizer
         self.context = backend.config.block_size
         self.vocab = min(tokenizer.size, backend.config.vocab_size)  # padding ids have no text
-        self._remote = backend if isinstance(backend, RemoteBackend) else None
-        self._step_tokens = step_tokens(backend)
-        self._slots = self._length = 0
-        self._owners: dict[int, Job] = {}  # whose tokens each slot holds, also after that job has ended
-        self._lock = threading.Lock()
+        self._ids = itertools.count()
+        self._scheduler = _SharedScheduler(backend, self.vocab)
+        self._client = _Client(self._scheduler)
+
+    def add(
+        self,
+        prompt: str | Prompt,
+        sampling: Sampling,
+        *,
+        mask: TokenMask | None = None,
+        sample: int | None = None,
+    ) -> int:
+        """Queue one completion, and return the id that its events will carry.
+
+        Requests with the same prompt and seed give the same text unless their `sample` numbers differ.
+        """
+        if sample is None and sampling.num_samples > 1:
+            raise UsageError("A request gives one completion. Add one for each sample, numbered by `sample`.")
+        [fitted] = self._fit([prompt])
+        return self._client.add(self._request(fitted, sampling, sample or 0, mask))
+
+    def step(self) -> list[Event]:
+        """Run one step, and return what is new for the requests from `add`, which may be nothing yet."""
+        return self._client.step()
+
+    def abort(self, id: int) -> None:
+        """End a request with no further events, and free its slot. One that has ended is left alone."""
+        self._client.abort(id)
+
+    @property
+    def unfinished(self) -> int:
+        """How many requests from `add` have yet to deliver their last event."""
+        return len(self._client.entries)
 
     def generate(self, prompts: Iterable[str | Prompt], sampling: Sampling) -> list[Completion]:
         """`sampling.num_samples` completions of each prompt, in order."""
-        return [event for event in self.stream(prompts, sampling) if isinstance(event, Completion)]
+        return [item for item in self.stream(prompts, sampling) if isinstance(item, Completion)]
 
     def stream(self, prompts: Iterable[str | Prompt], sampling: Sampling) -> Iterator[str | Completion]:
         """For each completion in order: the pieces of its text as they become known, then the whole."""
-        fitted = self._fit([self.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts])
-        if not fitted:
-            return
-        longest = max(len(prompt.ids) for prompt in fitted)
-        slots = slots_for(self.backend, min(self.context, longest + sampling.max_new_tokens))
-        slots = min(slots, len(fitted) * sampling.num_samples)
-        with self._lock:
-            if not fitted[0].is_turn:  # so that a call's timings do not depend on the call before it
-                self._owners.clear()
-            self._reserve(slots, longest + min(sampling.max_new_tokens, _RESERVED_OUTPUT))
-        waiting = (
-            Job(prompt, sample, sampling, self.tokenizer, self.context)
-            for prompt in fitted
+        requests = (
+            self._request(prompt, sampling, sample)
+            for prompt in self._fit(prompts)
             for sample in range(sampling.num_samples)
         )
-        yield from self._run(waiting, slots, longest)
+        client = _Client(self._scheduler)
+        order: deque[int] = deque()
+        unreported: dict[int, deque[Event]] = {}
+        try:
+            while True:
+                # Queue only a batch's worth, so that a long job does not hold up other callers.
+                for request in itertools.islice(requests, self.backend.max_slots - len(client.entries)):
+                    order.append(client.add(request))
+                    unreported[request.id] = deque()
+                if not order:
+                    return
+                for event in client.step():
+                    unreported[event.id].append(event)
+                while order and unreported[order[0]]:
+                    event = unreported[order[0]].popleft()
+                    if event.error:
+                        raise event.error
+                    if event.text:
+                        yield event.text
+                    if event.completion:
+                        del unreported[order.popleft()]
+                        yield event.completion
+        finally:
+            for id in list(client.entries):
+                client.abort(id)
 
     def encode(self, text: str) -> Prompt:
         tokenizer = self.tokenizer
         ids = [*tokenizer.document_start, *tokenizer.encode(text)]
         return Prompt(text, ids or [tokenizer.eos_id or 0])  # with no prompt, start a new document
 
-    def _fit(self, prompts: list[Prompt]) -> list[Prompt]:
-        """Cut prompts to the context, keeping their ends."""
+    def forget_prefixes(self) -> None:
+        """Make later requests compute their whole prompts, as a benchmark must."""
+        with self._scheduler.turn() as scheduler:
+            scheduler.forget_prefixes()
+
+    @contextmanager
+    def borrow_backend(self) -> Iterator[Backend]:
+        """Sole use of the back end and its cache, as for scoring. Unfinished requests go on afterwards."""
+        with self._scheduler.turn() as scheduler:
+            scheduler.vacate()
+            try:
+                yield self.backend
+            except BaseException:
+                self.backend.reset()
+                raise
+
+    def _request(
+        self, prompt: Prompt, sampling: Sampling, sample: int, mask: TokenMask | None = None
+    ) -> Request:
+        return Request(
+            next(self._ids), prompt, sampling, sample, mask, self.tokenizer, self.context, self.vocab
+        )
+
+    def _fit(self, prompts: Iterable[str | Prompt]) -> list[Prompt]:
+        """Encode prompts and cut them to the context, keeping their ends."""
         fitted, cut = [], []
-        for prompt in prompts:
+        for given in prompts:
+            prompt = self.encode(given) if isinstance(given, str) else given
             if not isinstance(prompt, Prompt):
                 raise UsageError(f"A prompt must be text, not {type(prompt).__name__}.")
-            if max(prompt.ids) >= self.backend.config.vocab_size:
-                raise SlmError(
-                    f"Token {max(prompt.ids)} is outside the model's vocabulary. Check --tokenizer."
-                )
+            if not prompt.ids:
+                raise UsageError("A prompt needs at least one token.")
+            for token in (min(prompt.ids), max(prompt.ids)):
+                if not 0 <= token < self.backend.config.vocab_size:
+                    raise SlmError(f"Token {token} is outside the model's vocabulary. Check --tokenizer.")
             ids, pinned = prompt.ids, min(prompt.pinned, self.context // 2)
             if len(ids) > self.context:
                 cut.append(len(ids))
-                ids = ids[:pinned] + ids[pinned - self.context :]
+                ids = ids[:pinned] + ids[len(ids) - (self.context - pinned) :]
             fitted.append(prompt._replace(ids=ids, pinned=pinned))
         if cut:
             which = f"A prompt of {cut[0]:,} tokens is" if len(cut) == 1 else f"{len(cut):,} prompts are"
             logger.warning(f"{which} longer than the context of {self.context:,}: keeping the end.")
         return fitted
 
-    def _run(self, waiting: Iterator[Job], slots: int, longest: int) -> Iterator[str | Completion]:
-        active: list[Job] = []
-        unreported: deque[Job] = deque()
-        upcoming, shown = next(waiting, None), 0
-        # A GPU's prefill step costs as much as many decode steps, however few its tokens: refill in groups.
-        refill = slots // 4 if self._remote else 0
-        while upcoming or active:
-            with self._lock:
-                self._reserve(slots, max([longest, *(len(job.window) for job in active)]))
-                limit = slots if slots - len(active) >= refill else 0
-                while upcoming and len(active) < limit and self._admit(upcoming, active):
-                    unreported.append(upcoming)
-                    upcoming = next(waiting, None)
-                self._step(active)
-            active = [job for job in active if not job.finish_reason]
-            while unreported:
-                pieces = unreported[0].pieces
-                yield from pieces[shown:]
-                shown = len(pieces)
-                if not unreported[0].finish_reason:
-                    break
-                yield unreported.popleft().completion()
-                shown = 0
 
-    def _admit(self, job: Job, active: list[Job]) -> bool:
-        """Give the job the lowest free slot and the longest cached prefix, unless it does better to wait."""
-        prefilling = [other for other in active if not other.tokens]
-        if sum(len(other.window) - other.cached for other in prefilling) >= self._step_tokens:
-            return False
-        slot = min(set(range(len(active) + 1)) - {other.slot for other in active})
-        wanted = job.window[:-1]  # the last token always runs, for its logits
-        worthwhile = max(1, min(_WORTH_SHARING, len(wanted)))
-        shared, source = self._longest_cached(wanted)
-        if prefilling and shared_prefix(wanted, prefilling[-1].window) >= shared + worthwhile:
-            return False  # as with several samples of one prompt: the job before it is about to cache more
-        job.slot, job.started = slot, time.perf_counter()
-        self._owners[slot] = job
-        if source != slot and shared >= worthwhile:
-            self.backend.copy(source, slot, shared)
-        if source == slot or shared >= worthwhile:
-            job.cached = job.reused = shared
-        active.append(job)
-        return True
+class _SharedScheduler:
+    """The scheduler, lent to one thread at a time.
 
-    def _longest_cached(self, tokens: list[int]) -> tuple[int, int]:
-        """How much of the start of `tokens` is cached, and in which slot."""
-        longest, source = 0, 0
-        for slot, owner in self._owners.items():
-            if owner.cached > longest and tokens[: longest + 1] == owner.window[: longest + 1]:
-                longest, source = min(owner.cached, shared_prefix(tokens, owner.window)), slot
-        return longest, source
+    This is a condition and not a plain lock, so that a thread whose events arrive from another thread's
+    step takes them at once, instead of queueing to run a step of its own.
+    """
 
-    def _step(self, active: Sequence[Job]) -> None:
-        """One forward pass: a token for each job that is decoding, and as much prefill as fits."""
-        spans, jobs, room = [], [], self._step_tokens
-        for job in active:
-            if job.finish_reason:
-                continue
-            if self._owners.get(job.slot) is not job:  # another stream of this engine ran in between
-                self._owners[job.slot], job.cached = job, 0
-            end = len(job.window)
-            if end - job.cached > 1:
-                if not room:
-                    continue
-                end = min(end, job.cached + room)
-                room -= end - job.cached
-            spans.append(
-                Span(job.slot, job.cached, job.window[job.cached : end], int(end == len(job.window)))
-            )
-            jobs.append(job)
-        if not spans:
-            return
-        ready = [job for job, span in zip(jobs, spans, strict=True) if span.outputs]
-        rows = (
-            self._remote.shortlist(spans, [job.sampler for job in ready], self.vocab)
-            if self._remote
-            else self.backend.forward(spans)[:, : self.vocab]
-        )
-        for job, span in zip(jobs, spans, strict=True):
-            job.cached += len(span.tokens)
-        for index, job in enumerate(ready):
-            job.advance(rows[index])
+    def __init__(self, backend: Backend, vocab: int) -> None:
+        self._backend, self._scheduler = backend, Scheduler(backend, vocab)
+        self._pid, self._turn_over = os.getpid(), threading.Condition()
+        self._holder: int | None = None
 
-    def _reserve(self, slots: int, length: int) -> None:
-        length = min(length, self.context)
-        if slots <= self._slots and length <= self._length:
-            return
-        if length > self._length:
-            length = min(max(length, 2 * self._length), self.context)
-        # Not the most slots ever by the greatest length ever: that could be far more than either call needs.
-        self._owners = {
-            slot: job for slot, job in self._owners.items() if slot < slots and job.cached <= length
-        }
-        self.backend.reserve(slots, length)
-        self._slots, self._length = slots, length
-        if self._remote:
-            self._remote.warm_up()
+    def submit(self, entry: Entry) -> None:
+        self._recover_from_fork()
+        self._scheduler.submit(entry)
+
+    def step(self, inbox: Inbox) -> None:
+        """Run a step, unless events reach the inbox first."""
+
+        def has_events() -> bool:
+            self._scheduler.mark_read(inbox)
+            return bool(inbox.events)
+
+        with self.turn(unless=has_events) as scheduler:
+            if not has_events():
+                scheduler.step()
+
+    @contextmanager
+    def turn(self, unless: Callable[[], bool] = lambda: False) -> Iterator[Scheduler]:
+        """Wait to be the only user of the scheduler, unless that stops being needed."""
+        self._recover_from_fork()
+        me = threading.get_ident()
+        try:
+            with self._turn_over:
+                while not unless():
+                    if self._holder in (None, me):
+                        self._holder = me
+                        break
+                    self._turn_over.wait()
+            yield self._scheduler
+        finally:
+            if self._holder == me:
+                with self._turn_over:
+                    self._holder = None
+                    self._turn_over.notify_all()
+
+    def _recover_from_fork(self) -> None:
+        """A forked child has none of its parent's other threads, and one of them may have been in a step."""
+        if self._pid != os.getpid():
+            self._turn_over, self._holder = threading.Condition(), None
+            self._scheduler.vacate()
+            self._backend.reset()
+            self._pid = os.getpid()
+
+
+class _Client:
+    """One caller's requests. `Engine.add` has one client, and each stream has its own."""
+
+    def __init__(self, scheduler: _SharedScheduler) -> None:
+        self._scheduler, self._inbox = scheduler, Inbox()
+        self.entries: dict[int, Entry] = {}  # by id, until the last event has been returned
+
+    def add(self, request: Request) -> int:
+        entry = self.entries[request.id] = Entry(request, self._inbox)
+        if request.finish_reason:  # it asked for no tokens
+            self._inbox.events.append(Event(request.id, [], "", request.completion()))
+        else:
+            self._scheduler.submit(entry)
+        return request.id
+
+    def step(self) -> list[Event]:
+        if self.entries:
+            self._scheduler.step(self._inbox)
+        events = []
+        while self._inbox.events:
+            event = self._inbox.events.popleft()
+            if event.id in self.entries:  # otherwise it was aborted
+                events.append(event)
+                if event.is_last:
+                    self.entries.pop(event.id, None)
+        return events
+
+    def abort(self, id: int) -> None:
+        """Takes no lock, since the garbage collector may close an abandoned stream during a step."""
+        if entry := self.entries.pop(id, None):
+            entry.aborted = True

@@ -1,8 +1,10 @@
-"""The reference back end: the torch Transformer on a static KV cache."""
+"""The reference back end: the torch Transformer on a static KV cache, or on none if it has been edited."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from os import getpid
 
 import numpy as np
 import torch
@@ -10,10 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from slm_cli.decode.backend import Span
+from slm_cli.decode.backend import Backend, Span
+from slm_cli.errors import SlmError
+from slm_cli.model.device import MAX_INNER_SIZE
+from slm_cli.model.fingerprint import changed_definitions
 from slm_cli.model.transformer import Transformer
 
-Cache = list[tuple[Tensor, Tensor]]
+logger = logging.getLogger(__name__)
+
+KVCache = list[tuple[Tensor, Tensor]]
 """Keys and values of each layer: [slots, KV heads, length, head size]."""
 
 
@@ -28,87 +35,117 @@ class CacheView:
     Row b writes to slot `write[b]` at `positions[b]`, and reads the slots `read` up to its own position.
     """
 
-    def __init__(self, cache: Cache, write: Tensor, positions: Tensor, read: slice | Tensor, length: int):
+    def __init__(self, cache: KVCache, write: Tensor, positions: Tensor, read: slice | Tensor, length: int):
         self._cache, self._read, self._length = cache, read, length
-        self._at = (write[:, None], slice(None), positions)
+        self._write_at = (write[:, None], slice(None), positions)
         self._positions = positions
         self._mask: Tensor | None = None
 
-    def store(self, layer: int, k: Tensor, v: Tensor) -> None:
+    def write_kv(self, layer: int, k: Tensor, v: Tensor) -> None:
         for cached, new in zip(self._cache[layer], (k, v), strict=True):
-            cached[self._at] = new.transpose(1, 2).to(cached.dtype)
+            cached[self._write_at] = new.transpose(1, 2).to(cached.dtype)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self.store(layer, k, v)
-        keys, values = (cached[:, :, : self._length][self._read] for cached in self._cache[layer])
-        # The query heads of one KV head pose as more query positions. Each KV head is then read once,
-        # and no fused kernel has to accept a mask together with grouped heads.
+        self.write_kv(layer, k, v)
+        keys, values = (cached[:, :, : self._length][self._read].to(q.dtype) for cached in self._cache[layer])
+        # Grouped-query attention, with the query heads of one KV head folded into the query positions.
+        # Each KV head is then read once, and no fused kernel has to accept a mask with grouped heads.
         group = q.shape[1] // k.shape[1]
         folded = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
         if self._mask is None:
-            future = (
-                torch.arange(self._length, device=q.device) > self._positions.repeat(1, group)[:, :, None]
-            )
+            query_positions = self._positions.repeat(1, group)[:, :, None]
+            future = torch.arange(self._length, device=q.device) > query_positions
             self._mask = torch.zeros_like(future, dtype=q.dtype).masked_fill_(future, -torch.inf)[:, None]
         return F.scaled_dot_product_attention(folded, keys, values, attn_mask=self._mask).reshape(q.shape)
 
 
-class FreshView(CacheView):
+class PrefillView(CacheView):
     """For rows of equal length that start at position 0, plain causal attention does half the work."""
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self.store(layer, k, v)
+        self.write_kv(layer, k, v)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
 
 
-class TorchBackend:
-    """Runs `model` as it is given, which should be in eval mode."""
+class TorchBackend(Backend):
+    """Runs `model` as it is given, which should be in eval mode.
 
-    def __init__(self, model: Transformer) -> None:
+    The KV cache restates attention, so it would hide an edit to the model's own. For an edited model, the
+    slots hold tokens instead, and each step runs the whole sequence just as training does.
+    """
+
+    def __init__(self, model: Transformer, *, threads: int | None = None) -> None:
         self.model, self.config = model, model.config
         parameter = next(model.parameters())
         self.device, self.dtype = parameter.device, parameter.dtype
-        self.cache: Cache = []
+        self.cache: KVCache = []
         self.slots = self.length = 0
+        self._threads, self._pid = threads, getpid()
+        self._sequences: defaultdict[int, list[int]] = defaultdict(list)
+        self.uses_cache = _cache_is_faithful(model)
+        if not self.uses_cache:
+            logger.warning("Running the edited model without a KV cache, so generation is slow.")
+            self.step_tokens = max(self.step_tokens, 1024)  # each chunk of a prompt runs all of it again
 
     @torch.no_grad()
     def reserve(self, slots: int, length: int) -> None:
-        if slots <= self.slots and length <= self.length:
+        if not self.uses_cache or (slots <= self.slots and length <= self.length):
             return
         shape = (slots, self.config.n_kv_head, length, self.config.head_dim)
-        for layer in range(self.config.n_layer):
-            # Zeros, because attention multiplies masked entries by 0, which would not remove a stray NaN.
-            keys, values = (torch.zeros(shape, device=self.device, dtype=self.dtype) for _ in range(2))
-            if layer < len(self.cache):
-                for grown, old in zip((keys, values), self.cache[layer], strict=True):
-                    grown[: self.slots, :, : self.length] = old[:slots, :, :length]
-            self.cache[layer : layer + 1] = [(keys, values)]
+        with self._limited_threads():
+            for layer in range(self.config.n_layer):  # one at a time, so that two whole caches never coexist
+                # Zeros, because attention multiplies masked entries by 0, which would not remove a NaN.
+                keys, values = (torch.zeros(shape, device=self.device, dtype=self.dtype) for _ in range(2))
+                if layer == len(self.cache):
+                    self.cache.append((keys, values))
+                    continue
+                for new, old in zip((keys, values), self.cache[layer], strict=True):
+                    new[: self.slots, :, : self.length] = old[:slots, :, :length]
+                self.cache[layer] = (keys, values)
         self.slots, self.length = slots, length
+
+    def reset(self) -> None:
+        self.cache, self.slots, self.length = [], 0, 0
+        if self._pid != getpid():  # OpenMP hangs in a forked child that asks for its parent's threads
+            self._threads = 1
 
     @torch.no_grad()
     def copy(self, source: int, target: int, length: int) -> None:
-        for layer in self.cache:
-            for cached in layer:
-                cached[target, :, :length] = cached[source, :, :length]
+        self._sequences[target] = self._sequences[source][:length]
+        with self._limited_threads():
+            for layer in self.cache:
+                for cached in layer:
+                    cached[target, :, :length] = cached[source, :, :length]
 
     def forward(self, spans: Sequence[Span]) -> np.ndarray:
-        return self.logits(spans).float().cpu().numpy()
+        with self._limited_threads():
+            return self.logits(spans).float().cpu().numpy()
 
-    @torch.no_grad()
     def logits(self, spans: Sequence[Span]) -> Tensor:
         """What `forward` returns, left on the device."""
+        return self.eager_logits(spans)
+
+    @torch.no_grad()
+    def eager_logits(self, spans: Sequence[Span], dtype: torch.dtype | None = None) -> Tensor:
+        limit = MAX_INNER_SIZE.get(self.device.type)
+        if limit and any(span.start + len(span.tokens) > limit for span in spans):
+            raise SlmError(
+                f"Attention over more than {limit:,} tokens is wrong on this GPU. Use --device cpu."
+            )
+        if not self.uses_cache:
+            return self.model.logits(torch.cat([self._uncached_hidden(span) for span in spans]))
         groups = defaultdict(list)  # of spans within a factor of two in length, so that padding is cheap
         for span in sorted(spans, key=lambda span: span.slot):
             groups[len(span.tokens).bit_length()].append(span)
         hidden = {}
         for group in groups.values():
-            for span, row in zip(group, self._hidden(group), strict=True):
+            for span, row in zip(group, self._cached_hidden(group, dtype), strict=True):
                 hidden[span.slot] = row[len(span.tokens) - span.outputs : len(span.tokens)]
         return self.model.logits(torch.cat([hidden[span.slot] for span in spans]))
 
-    def _hidden(self, spans: Sequence[Span]) -> Tensor:
+    def _cached_hidden(self, spans: Sequence[Span], dtype: torch.dtype | None) -> Tensor:
         width = max(len(span.tokens) for span in spans)
-        # A short row repeats its last token at the same position, which stores the same thing again.
+        # A short row is padded with its last token at the same position, which stores the same thing again.
         offsets = np.minimum(np.arange(width), [[len(span.tokens) - 1] for span in spans])
         ids = [np.asarray(span.tokens, np.int64)[row] for span, row in zip(spans, offsets, strict=True)]
         places = offsets + np.array([[span.start] for span in spans])
@@ -116,7 +153,44 @@ class TorchBackend:
         slots = torch.tensor([span.slot for span in spans], device=self.device)
         first, last = spans[0].slot, spans[-1].slot
         read = slice(first, last + 1) if last - first + 1 == len(spans) else slots  # a slice is not a copy
-        fresh = all(span.start == 0 and len(span.tokens) == width for span in spans)
-        view = (FreshView if fresh else CacheView)(self.cache, slots, positions, read, int(places.max()) + 1)
+        from_start = all(span.start == 0 and len(span.tokens) == width for span in spans)
+        kind = PrefillView if from_start else CacheView
+        view = kind(self.cache, slots, positions, read, int(places.max()) + 1)
         with attention_kernels():
-            return self.model.hidden(tokens, positions, cache=view)
+            return self.model.hidden(tokens, positions, cache=view, dtype=dtype)
+
+    def _uncached_hidden(self, span: Span) -> Tensor:
+        sequence = self._sequences[span.slot]
+        sequence[span.start :] = span.tokens
+        if not span.outputs:
+            return torch.empty((0, self.config.n_embd), device=self.device, dtype=self.dtype)
+        with attention_kernels():
+            return self.model.hidden(torch.tensor([sequence], device=self.device))[0, -span.outputs :]
+
+    @contextmanager
+    def _limited_threads(self) -> Iterator[None]:
+        """torch's number of threads belongs to the whole process, so it is put back after each call."""
+        before = torch.get_num_threads()
+        if self._threads in (None, before):
+            yield
+            return
+        torch.set_num_threads(self._threads or before)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+@torch.no_grad()
+def _cache_is_faithful(model: Transformer) -> bool:
+    """True if the model is unedited, or edited only in a feed-forward layer that treats each token alone."""
+    changed = changed_definitions()
+    if changed != {"layers.FeedForward"}:
+        return not changed
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn((2, 64, model.config.n_embd), generator=generator).to(model.head_weight.device)
+    for block in model.blocks:
+        ffn = block.get_submodule("ffn")
+        if not torch.allclose(ffn(x)[-1:, -1:], ffn(x[-1:, -1:]), rtol=1e-3, atol=1e-4):
+            return False
+    return True

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slm_cli.decode.backend import slots_for, step_tokens
 from slm_cli.decode.engine import Engine
 from slm_cli.errors import SlmError
 from slm_cli.evaluate.questions import Question
@@ -35,12 +34,12 @@ def evaluate_choices(
     engine: Engine, questions: Sequence[Question], context: int | None = None, progress: Progress = silent
 ) -> ChoiceScores:
     context = context_length(engine.backend.config, context)
-    size = step_tokens(engine.backend) // 16  # one choice of each of these questions about fills a step
+    size = engine.backend.step_tokens // 16  # one choice of each of these questions about fills a step
     right = right_norm = done = 0
     while done < len(questions):
         group = [_encode(engine, question, context) for question in questions[done : done + size]]
         longest = max(len(item.context) + max(map(len, item.choices)) for item in group)
-        group = group[: slots_for(engine.backend, longest)]
+        group = group[: engine.backend.capacity(longest)]
         for question, logprobs in zip(questions[done : done + size], _logprobs(engine, group), strict=False):
             lengths = [len(choice) for choice in question.choices]
             right += int(logprobs.argmax() == question.answer)
@@ -62,7 +61,8 @@ def _logprobs(engine: Engine, group: Sequence[_Encoded]) -> list[np.ndarray]:
             targets = [UNSCORED] * (len(context) - 1) + ids
             yield Passage(slot, start, np.array((context + ids)[start:-1]), np.array(targets[start:]))
 
-    rows = np.concatenate(list(score(engine.backend, engine.vocab, passages())))
+    with engine.borrow_backend() as backend:
+        rows = np.concatenate(list(score(backend, engine.vocab, passages())))
     totals, at = [np.empty(len(item.choices)) for item in group], 0
     for choice, slot in order:
         count = len(group[slot].choices[choice])

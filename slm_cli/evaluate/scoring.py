@@ -1,13 +1,13 @@
-"""Known tokens through a back end, a bounded number at a time."""
+"""Scoring known tokens (teacher forcing) through a back end, a bounded number at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.decode.backend import Backend, RemoteBackend, Span, step_tokens
-from slm_cli.decode.sampler import BrokenLogits, log_sum_exp
+from slm_cli.decode.backend import Backend, Span
+from slm_cli.decode.sampler import BrokenLogits
 from slm_cli.errors import UsageError
 
 UNSCORED = -1
@@ -30,16 +30,12 @@ def context_length(config: ModelConfig, asked: int | None) -> int:
 def score(backend: Backend, vocab: int, passages: Iterable[Passage]) -> Iterator[np.ndarray]:
     """Blocks with a row for each target: its log-probability, and how many tokens rank before it."""
     slots = length = 1
-    for spans, targets in _steps(passages, step_tokens(backend)):
+    for spans, targets in _steps(passages, backend.step_tokens):
         slots = max(slots, *(span.slot + 1 for span in spans))
         while length < max(span.start + len(span.tokens) for span in spans):
             length *= 2
         backend.reserve(slots, min(length, backend.config.block_size))
-        wanted = np.maximum(targets, 0).tolist()
-        if isinstance(backend, RemoteBackend):
-            rows = backend.score(spans, wanted, vocab)
-        else:
-            rows = _reduce(backend.forward(spans)[:, :vocab], wanted)
+        rows = backend.score(spans, np.maximum(targets, 0).tolist(), vocab)
         if not np.isfinite(rows).all():
             raise BrokenLogits
         yield rows[targets != UNSCORED].astype(np.float64)
@@ -57,21 +53,14 @@ def _steps(passages: Iterable[Passage], size: int) -> Iterator[tuple[list[Span],
                 spans, targets, room = [], [], size
             count = min(room, len(tokens))
             scored = np.flatnonzero(following[:count] != UNSCORED)
-            targets.append(following[scored[0] if len(scored) else count : count])
+            first_output = scored[0] if len(scored) else count  # the tokens before it need no logits
+            targets.append(following[first_output:count])
             spans.append(Span(slot, start, tokens[:count].tolist(), len(targets[-1])))
-            start, tokens, following, room = start + count, tokens[count:], following[count:], room - count
+            tokens, following = tokens[count:], following[count:]
+            start += count
+            room -= count
     if spans:
         yield spans, np.concatenate(targets)
-
-
-def _reduce(logits: np.ndarray, targets: Sequence[int]) -> np.ndarray:
-    rows = np.empty((len(targets), 2))
-    for index, target in enumerate(targets):  # row by row, which stays in the CPU's cache
-        row = logits[index]
-        own = row[target]
-        rank = np.count_nonzero(row[:target] >= own) + np.count_nonzero(row[target:] > own)
-        rows[index] = float(own) - log_sum_exp(row), rank
-    return rows
 
 
 def standard_error(accuracy: float, count: int) -> float:

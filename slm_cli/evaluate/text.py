@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from slm_cli.data.corpus import Corpus
-from slm_cli.decode.backend import slots_for, step_tokens
 from slm_cli.decode.engine import Engine
 from slm_cli.errors import SlmError
 from slm_cli.evaluate.scoring import UNSCORED, Passage, context_length, score, standard_error
@@ -46,7 +45,7 @@ def evaluate_text(
     replies_only = all(corpus.is_chat for corpus in corpora)
     context = context_length(backend.config, context)
     typical = min(context, 64) if any(corpus.has_sequences for corpus in corpora) else context
-    slots = min(slots_for(backend, context), math.ceil(step_tokens(backend) / typical))
+    slots = min(backend.capacity(context), math.ceil(backend.step_tokens / typical))
     occurrences = np.zeros(engine.vocab, np.int64)
 
     def passages() -> Iterator[Passage]:
@@ -65,9 +64,12 @@ def evaluate_text(
             yield Passage(index % slots, 0, ids[:-1], labels[1:])
 
     nats, top1, top5 = 0.0, 0, 0
-    for rows in score(backend, engine.vocab, passages()):
-        nats -= float(rows[:, 0].sum())
-        top1, top5 = top1 + int((rows[:, 1] < 1).sum()), top5 + int((rows[:, 1] < 5).sum())
+    with engine.borrow_backend():
+        for rows in score(backend, engine.vocab, passages()):
+            logprobs, ranks = rows.T
+            nats -= float(logprobs.sum())
+            top1 += int((ranks < 1).sum())
+            top5 += int((ranks < 5).sum())
     tokens = int(occurrences.sum())
     if not tokens:
         needed = "a reply that starts within the context" if replies_only else "at least 2 tokens"

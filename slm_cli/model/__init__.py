@@ -1,1 +1,1 @@
-"""The one Transformer, its KV cache and its loss."""
+"""The one Transformer and its loss."""

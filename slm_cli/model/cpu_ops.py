@@ -1,4 +1,4 @@
-"""Steps of a block with their gradients written out, for uncompiled training on a CPU.
+"""RMSNorm and attention with hand-written backward passes, for uncompiled training on a CPU.
 
 There torch has no fused RMS norm, and its attention kernel runs far below the speed of its matrix products.
 """
@@ -20,8 +20,8 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x = x.contiguous()
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()
-        scale = length.square_().div_(len(weight)).add_(eps).rsqrt_()
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()
+        scale = norm.square_().div_(len(weight)).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
         return (x * scale.to(x.dtype)).mul_(weight.to(x.dtype))
 
@@ -29,16 +29,17 @@ class RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale = ctx.saved_tensors
         dy = upstream[0].contiguous()
+        # RMSNorm is LayerNorm without the mean, so borrow LayerNorm's fused backward with a mean of zero.
         dx, d_weight, _ = torch.ops.aten.native_layer_norm_backward(
             dy, x, weight.shape, torch.zeros_like(scale), scale, weight, None, (True, True, False)
         )
-        # LayerNorm's fused kernel also takes off the gradient of a mean that was never subtracted.
+        # That kernel still subtracts the gradient through the mean, so add it back.
         centring = (dy @ weight.to(dy.dtype)[:, None]) * (scale / len(weight))
         return dx.add_(centring.to(dx.dtype)), d_weight, None
 
 
 class CausalAttention(torch.autograd.Function):
-    """q [B, H, T, d] and k, v [B, K, T, d], as matrix products over blocks of queries.
+    """q [B, H, T, d] and k, v [B, K, T, d], as blockwise matrix products.
 
     A block meets only the keys up to its end, and the query heads that share a KV head go as one matrix.
     """
@@ -64,7 +65,10 @@ class CausalAttention(torch.autograd.Function):
         dk, dv = torch.zeros_like(k, dtype=torch.float32), torch.zeros_like(v, dtype=torch.float32)
         for index, (rows, end) in enumerate(_blocks(q, length)):
             weights = kept[index] if kept else _probabilities(q[:, rows], k[:, :end], q.shape[1] // length)
-            d_scores = torch._softmax_backward_data(dy[:, rows] @ v[:, :end].mT, weights, -1, q.dtype)
+            d_weights = dy[:, rows] @ v[:, :end].mT
+            # Softmax's fused backward, weights * (d_weights - sum(weights * d_weights)), has no public name.
+            # Written out it takes more passes and rounds differently, which would change resumed runs.
+            d_scores = torch.ops.aten._softmax_backward_data(d_weights, weights, -1, q.dtype)
             dq.append(d_scores @ k[:, :end])
             dk[:, :end].add_(d_scores.mT @ q[:, rows], alpha=size**-0.5)
             dv[:, :end].add_(weights.mT @ dy[:, rows])
@@ -89,12 +93,14 @@ def _unfold(x: Tensor, batch: int, length: int) -> Tensor:
 def _blocks(q: Tensor, length: int) -> list[tuple[slice, int]]:
     """Each block's rows of the folded `q`, and how many keys it sees."""
     group = q.shape[1] // length
-    step = max(1, _BLOCK_ROWS // group // 64) * 64
+    step = max(1, _BLOCK_ROWS // group // 64) * 64  # positions in a block: a multiple of 64
     return [(slice(at * group, (at + step) * group), min(at + step, length)) for at in range(0, length, step)]
 
 
 def _probabilities(q: Tensor, k: Tensor, group: int) -> Tensor:
-    scores, count = (q * q.shape[-1] ** -0.5) @ k.mT, q.shape[1] // group
+    """The attention weights of a block of folded queries, whose positions are the last of those in `k`."""
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    count = q.shape[1] // group
     future = q.new_full((count, count), -torch.inf).triu_(1)
     scores[..., -count:].unflatten(1, (count, group)).add_(future[:, None])
     return scores.softmax(-1)

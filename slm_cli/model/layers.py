@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.model import cpu_ops
+from slm_cli.arch.tensors import GATED_ACTIVATIONS
+from slm_cli.model import cpu_ops, fingerprint
 
 Rotation = tuple[Tensor, Tensor]
+"""RoPE's cosines and sines, each [B, T, 1, d]."""
 
 
 class Attender(Protocol):
@@ -17,6 +19,11 @@ class Attender(Protocol):
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """From q [B, H, T, d] and the new k and v [B, K, T, d], the output [B, H, T, d]."""
+
+
+def _is_unedited(*names: str) -> bool:
+    """`cpu_ops` restates a layer's arithmetic, so it stands in only for a layer that nobody has changed."""
+    return fingerprint.model_edits().isdisjoint(names)
 
 
 def _parameter(*shape: int) -> nn.Parameter:
@@ -36,15 +43,18 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
+    """RMSNorm or LayerNorm over the width, or with `per_head`, the RMSNorm of a head (QK-norm)."""
+
     def __init__(self, config: ModelConfig, per_head: bool = False) -> None:
         super().__init__()
         self.kind, self.eps = "rms" if per_head else config.norm, config.norm_eps
         width = config.head_dim if per_head else config.n_embd
         self.weight = _parameter(width)
         self.bias = _parameter(width) if config.norm_bias and not per_head else None
+        self.use_cpu_ops = _is_unedited("layers.Norm", "F.rms_norm")
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.kind == "rms" and cpu_ops.applies(x):
+        if self.kind == "rms" and self.use_cpu_ops and cpu_ops.applies(x):
             return cpu_ops.RmsNorm.apply(x, self.weight, self.eps)
         weight = self.weight.to(x.dtype)  # mixed dtypes would lose the fused kernel
         if self.kind == "rms":
@@ -54,6 +64,8 @@ class Norm(nn.Module):
 
 
 class Attention(nn.Module):
+    """Causal self-attention, with grouped-query heads where K < H."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
@@ -62,6 +74,7 @@ class Attention(nn.Module):
             self.q_norm = Norm(config, per_head=True)
             self.k_norm = Norm(config, per_head=True)
         self.out = Linear(config.q_dim, config.n_embd, config.bias)
+        self.use_cpu_ops = _is_unedited("layers.Attention", "F.scaled_dot_product_attention")
 
     def forward(
         self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: Attender | None, layer: int
@@ -72,11 +85,11 @@ class Attention(nn.Module):
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:
-            q, k = _rotate(q, *rotation), _rotate(k, *rotation)
+            q, k = apply_rope(q, *rotation), apply_rope(k, *rotation)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         if cache is not None:
             y = cache.attend(layer, q, k, v)
-        elif mask is None and cpu_ops.applies(q):
+        elif mask is None and self.use_cpu_ops and cpu_ops.applies(q):
             y = cpu_ops.CausalAttention.apply(q, k, v)
         else:
             grouped = config.n_kv_head != config.n_head
@@ -88,8 +101,8 @@ class Attention(nn.Module):
         return self.out(y.transpose(1, 2).flatten(2))
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`sin` is negated in its first half, so that swapping the halves of x completes the rotation."""
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate channel i with channel i + d / 2. `sin` is negated in its first half, so a roll suffices."""
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
@@ -97,7 +110,8 @@ class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.activation = config.activation
-        self.up = Linear(config.n_embd, config.ffn_dim * (1 + (config.activation == "swiglu")), config.bias)
+        projections = 2 if config.activation in GATED_ACTIVATIONS else 1  # a gate and a value, fused
+        self.up = Linear(config.n_embd, projections * config.ffn_dim, config.bias)
         self.down = Linear(config.ffn_dim, config.n_embd, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -107,12 +121,18 @@ class FeedForward(nn.Module):
             x = F.silu(gate) * value
         elif self.activation == "relu2":
             x = F.relu(x).square()
+        elif self.activation == "gelu":
+            x = F.gelu(x)
+        elif self.activation == "gelu_tanh":
+            x = F.gelu(x, approximate="tanh")
         else:
-            x = F.gelu(x, approximate="tanh" if self.activation == "gelu_tanh" else "none")
+            raise NotImplementedError("Add the new activation to FeedForward.forward in model/layers.py.")
         return self.down(x)
 
 
 class Block(nn.Module):
+    """Pre-norm attention and feed-forward layers, each added to the residual stream."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.dropout = config.dropout
@@ -124,7 +144,9 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: Attender | None, layer: int
     ) -> Tensor:
-        x = x + F.dropout(
-            self.attn(self.attn_norm(x), rotation, mask, cache, layer), self.dropout, self.training
-        )
+        attended = self.attn(self.attn_norm(x), rotation, mask, cache, layer)
+        x = x + F.dropout(attended, self.dropout, self.training)
         return x + F.dropout(self.ffn(self.ffn_norm(x)), self.dropout, self.training)
+
+
+fingerprint.watch(__name__)

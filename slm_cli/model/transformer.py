@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from slm_cli.arch.config import IGNORED, ModelConfig
 from slm_cli.arch.tensors import tensor_table
+from slm_cli.model import fingerprint
 from slm_cli.model.arrays import to_array, to_tensor
+from slm_cli.model.device import MAX_INNER_SIZE
 from slm_cli.model.layers import Attender, Block, Linear, Norm, Rotation
 
 INIT_STD = 0.02
@@ -86,13 +88,17 @@ class Transformer(nn.Module):
         return self.final_norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.head_weight.to(hidden.dtype))
+        head = self.head_weight.to(hidden.dtype)
+        limit = MAX_INNER_SIZE.get(hidden.device.type)
+        if limit and torch.is_grad_enabled():  # the backward product has the vocabulary as its inner size
+            return torch.cat([F.linear(hidden, part) for part in head.split(limit)], -1)
+        return F.linear(hidden, head)
 
     def forward(
         self, ids: Tensor, targets: Tensor | None = None, attention_mask: Tensor | None = None
     ) -> Output:
         """Logits for ids [B, T], and their loss against `targets`. `attention_mask` is 0 at padding."""
-        mask = self._check(ids, attention_mask)
+        mask = self._checked_mask(ids, attention_mask)
         if targets is not None:
             self._check_ids("targets", targets, like=ids, ignored=IGNORED)
         logits = self.logits(self.hidden(ids, mask=mask))
@@ -102,37 +108,43 @@ class Transformer(nn.Module):
 
     def next_token_logits(self, ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """[B, V]: what follows each sequence's last token that is not padding."""
-        hidden = self.hidden(ids, mask=self._check(ids, attention_mask))
+        hidden = self.hidden(ids, mask=self._checked_mask(ids, attention_mask))
         kept = torch.ones_like(ids) if attention_mask is None else attention_mask != 0
-        return self.logits(hidden[torch.arange(len(ids)), kept.cumsum(1).argmax(1)])
+        last = kept.cumsum(1).argmax(1)  # the running count first reaches its total at the last real token
+        return self.logits(hidden[torch.arange(len(ids)), last])
 
     def attention_weights(self, ids: Tensor, attention_mask: Tensor | None = None) -> list[Tensor]:
         """Each layer's attention probabilities [B, H, T, T]."""
-        mask = self._check(ids, attention_mask)
-        recorder = _Recorder(causal_mask(ids) if mask is None else mask)
+        mask = self._checked_mask(ids, attention_mask)
+        recorder = _AttentionRecorder(causal_mask(ids) if mask is None else mask)
         self.hidden(ids, cache=recorder)
         return recorder.weights
 
     @torch.no_grad()
     def _initialise(self) -> None:
         config = self.config
-        residual = {"zero": 0.0, "scaled": (2 * config.n_layer) ** -0.5, "normal": 1.0}[config.residual_init]
+        # "scaled" is GPT-2's rule: the residual stream's variance then does not grow with the depth.
+        residual_scale = {"zero": 0.0, "scaled": (2 * config.n_layer) ** -0.5, "normal": 1.0}
         for name, spec in tensor_table(config).items():
-            if spec.role in ("gain", "bias"):
-                self.get_parameter(name).fill_(spec.role == "gain")
+            parameter = self.get_parameter(name)
+            if spec.role == "gain":
+                parameter.fill_(1)
+            elif spec.role == "bias":
+                parameter.zero_()
+            elif spec.role == "residual":
+                parameter.normal_(0, INIT_STD * residual_scale[config.residual_init])
             else:
-                self.get_parameter(name).normal_(0, INIT_STD * (residual if spec.role == "residual" else 1))
+                parameter.normal_(0, INIT_STD)
 
     def _rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
         size = self.config.head_dim
         exponents = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size
-        angles = positions[..., None, None] * (
-            1 / torch.full_like(exponents, self.config.rope_theta) ** exponents
-        )  # [B, T, 1, d / 2]
+        inv_freq = 1 / torch.full_like(exponents, self.config.rope_theta) ** exponents
+        angles = positions[..., None, None] * inv_freq  # [B, T, 1, d / 2]
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
 
-    def _check(self, ids: Tensor, attention_mask: Tensor | None) -> Tensor | None:
+    def _checked_mask(self, ids: Tensor, attention_mask: Tensor | None) -> Tensor | None:
         """Refuse what `hidden` cannot take, and turn a key-padding mask into its `mask`."""
         if ids.ndim != 2:
             raise ValueError(f"ids must have shape [batch, length], not {list(ids.shape)}")
@@ -165,7 +177,7 @@ def _check_shape(name: str, tensor: Tensor, ids: Tensor) -> None:
         raise ValueError(f"{name} must have the shape of ids, {list(ids.shape)}, not {list(tensor.shape)}")
 
 
-class _Recorder:
+class _AttentionRecorder:
     """Attention written out, since the fused kernel never forms the probabilities."""
 
     def __init__(self, mask: Tensor) -> None:
@@ -177,3 +189,6 @@ class _Recorder:
         scores = q @ k.mT / math.sqrt(q.shape[-1])
         self.weights.append(scores.masked_fill(~self.mask, -math.inf).softmax(-1))
         return self.weights[-1] @ v
+
+
+fingerprint.watch(__name__)

@@ -10,7 +10,6 @@ import pytest
 
 import slm_cli
 from slm_cli.checkpoint.native import save_native
-from slm_cli.decode.engine import Engine
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.decode.fakes import fake_engine, scripted
 from tests.models import random_weights, small_config
@@ -176,13 +175,7 @@ def test_piped_chat_is_the_python_chat(slm, ckpt, monkeypatch):
 def test_ctrl_c_stops_a_reply_but_not_the_chat(slm, use_engine, monkeypatch):
     engine, lines = fake_engine(block_size=256), iter(["first", "second", "/exit"])
     use_engine(engine)
-
-    def step(active):
-        if len(engine.backend.calls) == 3 and active[0].prompt.text == "first":
-            raise KeyboardInterrupt
-        Engine._step(engine, active)
-
-    engine._step = step
+    engine.backend.interrupt_at = 4
     monkeypatch.setattr(sys.stdin, "isatty", lambda: True, raising=False)
     monkeypatch.setattr("builtins.input", lambda *prompt: next(lines))
     result = slm("chat", "--ckpt", "x", *GREEDY)

@@ -1,9 +1,11 @@
 """A back end whose logits are a plain function of the tokens in the slot, and which checks how it is used."""
 
 import zlib
+from itertools import takewhile
 
 import numpy as np
 
+from slm_cli.decode.backend import PENDING, Backend
 from slm_cli.decode.engine import Engine
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.models import small_config
@@ -29,7 +31,9 @@ def scripted(prompt, script):
     return logits
 
 
-class FakeBackend:
+class FakeBackend(Backend):
+    interrupt_at = None  # the number of the call in which Ctrl-C is pressed
+
     def __init__(self, logits=hashed, **sizes):
         self.config = small_config("smolgpt", **sizes)
         self.logits, self.slots, self.length, self.calls = logits, [], 0, []
@@ -43,6 +47,9 @@ class FakeBackend:
         self.slots = [held[:length] for held in (self.slots + [[]] * slots)[:slots]]
         self.length = length
 
+    def reset(self):
+        self.slots, self.length = [], 0
+
     def copy(self, source, target, length):
         assert length <= len(self.slots[source])
         self.slots[target] = self.slots[source][:length]
@@ -50,6 +57,8 @@ class FakeBackend:
     def forward(self, spans):
         assert len({span.slot for span in spans}) == len(spans)
         self.calls.append(spans)
+        if len(self.calls) == self.interrupt_at:
+            raise KeyboardInterrupt
         rows = []
         for slot, start, tokens, outputs in spans:
             held = self.slots[slot]
@@ -59,5 +68,54 @@ class FakeBackend:
         return np.array(rows, np.float32).reshape(-1, self.config.vocab_size)
 
 
-def fake_engine(logits=hashed, **sizes):
-    return Engine(FakeBackend(logits, **sizes), load_tokenizer("bytes"))
+class AheadBackend(FakeBackend):
+    """Like a GPU, it remembers what each slot drew, and is given the next step before the host knows."""
+
+    runs_ahead = True
+
+    def __init__(self, logits=hashed, **sizes):
+        super().__init__(logits, **sizes)
+        self.drawn, self.log = {}, []
+
+    def sample(self, spans, samplers, vocab):
+        self.log.append("launch")
+        sampled = [span for span in spans if span.outputs]
+        for span, sampler in zip(sampled, samplers, strict=True):
+            if span.tokens[0] == PENDING:
+                sampler.observe(self.drawn[span.slot])
+        known = [
+            span._replace(tokens=[self.drawn[span.slot]]) if PENDING in span.tokens else span
+            for span in spans
+        ]
+        draws = super().sample(known, samplers, vocab)()
+        self.drawn = {span.slot: max(0, draw.token) for span, draw in zip(sampled, draws, strict=True)}
+        return lambda: self.log.append("wait") or draws
+
+
+def fake_engine(logits=hashed, runs_ahead=False, **sizes):
+    return Engine((AheadBackend if runs_ahead else FakeBackend)(logits, **sizes), load_tokenizer("bytes"))
+
+
+def drain(engine):
+    """Step until every request from `add` has ended, and return the events."""
+    events = []
+    while engine.unfinished:
+        events += engine.step()
+    return events
+
+
+class Template:
+    """A token mask for bytes: the given text, with a digit for each "?", and then EOS."""
+
+    def __init__(self, text):
+        self.rest = [*text.encode(), EOS]
+
+    def allowed(self):
+        return np.isin(np.arange(257), list(b"0123456789") if self.rest[0] == ord("?") else self.rest[0])
+
+    def accept(self, token):
+        assert Template.allowed(self)[token]
+        del self.rest[0]
+
+    def forced(self):
+        return list(takewhile(lambda token: token != ord("?"), self.rest))

@@ -17,7 +17,7 @@ from slm_cli.errors import UsageError
 )
 def test_auto(monkeypatch, gpu, device, quantize, expected):
     monkeypatch.setattr(choose, "_has_cuda", lambda: gpu)
-    assert choose.choose_backend("auto", device, quantize, compile=False) == expected
+    assert choose.BackendOptions("auto", device, quantize).candidates()[0] == expected
 
 
 @pytest.mark.parametrize(
@@ -33,4 +33,4 @@ def test_auto(monkeypatch, gpu, device, quantize, expected):
 )
 def test_no_option_is_ignored(name, device, quantize, compile, cause):
     with pytest.raises(UsageError, match=cause):
-        choose.choose_backend(name, device, quantize, compile)
+        choose.BackendOptions(name, device, quantize, compile=compile)

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slm_cli.decode import backend
 from slm_cli.decode.request import Completion
 from slm_cli.decode.settings import Sampling
 from slm_cli.decode.stops import StopFilter
@@ -50,11 +49,9 @@ def test_each_prompt_of_a_batch_equals_its_solo_run(tails, head, slots, step, sa
         seed=1, top_p=0.9, repetition_penalty=1.2, max_new_tokens=12, stop="e", num_samples=samples
     )
     solo = [done for prompt in prompts for done in fake_engine().generate([prompt], sampling)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend, "MAX_SLOTS", slots)
-        patch.setattr("slm_cli.decode.engine.step_tokens", lambda _: step)
-        engine = fake_engine()
-        events = list(engine.stream(prompts, sampling))
+    engine = fake_engine()
+    engine.backend.max_slots, engine.backend.step_tokens = slots, step
+    events = list(engine.stream(prompts, sampling))
     batch = [event for event in events if isinstance(event, Completion)]
     assert [(d.prompt, d.token_ids, d.finish_reason) for d in batch] == [
         (d.prompt, d.token_ids, d.finish_reason) for d in solo
@@ -89,9 +86,9 @@ def test_prompts_share_their_common_opening():
     assert engine.backend.computed == 200 + 10 * 2
 
 
-def test_a_free_slot_is_refilled_at_once(monkeypatch):
-    monkeypatch.setattr(backend, "MAX_SLOTS", 2)
+def test_a_free_slot_is_refilled_at_once():
     engine = fake_engine(lambda tokens: np.eye(257)[EOS if tokens[0] == ord("s") else 97])
+    engine.backend.max_slots = 2
     engine.generate(["long", *"ssss"], greedy(max_new_tokens=5))
     assert len(engine.backend.calls) == 5
 
@@ -166,18 +163,15 @@ def test_interleaved_streams_do_not_disturb_each_other():
     assert second.token_ids == by_hand(list(b"two"), 9, 48)
 
 
-@pytest.mark.xfail(strict=True, reason="each stream takes the other's slot")
-def test_streams_read_in_turn_compute_no_more_than_one_after_the_other():
-    engine, sampling = fake_engine(block_size=256), greedy(max_new_tokens=20)
-    list(zip(engine.stream(["a" * 50], sampling), engine.stream(["b" * 50], sampling), strict=True))
-    assert engine.backend.computed == 2 * (50 + 19)
-
-
 def test_a_wide_call_and_a_long_call_do_not_multiply():
-    engine, sampling = fake_engine(block_size=4096), greedy(max_new_tokens=2)
+    engine, sampling = fake_engine(block_size=4096), greedy(max_new_tokens=3)
+    backend = engine.backend
+    backend.cache_bytes = 4096 * 2 * 4 * backend.config.n_layer * backend.config.kv_dim  # for 4096 tokens
     long = engine.stream(["x" * 2000], sampling)
     next(long)
+    assert (len(backend.slots), backend.length) == (2, 2003)
     engine.generate(["a"] * 64, sampling)
-    assert (len(engine.backend.slots), engine.backend.length) == (backend.MAX_SLOTS, 3)
-    *_, done = long
-    assert (len(engine.backend.slots), done.token_ids) == (1, by_hand([ord("x")] * 2000, 2, 4096))
+    assert (len(backend.slots), backend.length) == (backend.max_slots, 4)
+    assert list(long)[-1].token_ids == by_hand([ord("x")] * 2000, 3, 4096)
+    engine.generate(["y" * 2000], sampling)
+    assert (len(backend.slots), backend.length) == (2, 2003)

@@ -1,6 +1,8 @@
-"""The sampler, on whole rows and on a device's shortlists, against a reference that sorts."""
+"""The sampler, on the host and in torch, against a reference that sorts."""
 
 import math
+import sys
+from typing import get_type_hints
 
 import numpy as np
 import pytest
@@ -8,9 +10,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slm_cli.decode.sampler import BrokenLogits, Sampler
+from slm_cli.decode.sampler import BROKEN, Sampler
 from slm_cli.decode.settings import Sampling, SamplingOptions
-from slm_cli.decode.shortlist import shortlists
+from slm_cli.decode.torch_sampler import sample_rows
 from slm_cli.errors import UsageError
 
 HALVES = np.log(np.array([1 / 8, 1 / 2, 1 / 8, 1 / 4], np.float32))
@@ -21,8 +23,7 @@ def on_host(logits, samplers):
 
 
 def on_device(logits, samplers):
-    found = shortlists(torch.from_numpy(np.tile(logits, (len(samplers), 1))), samplers)
-    return [sampler.sample(shortlist) for sampler, shortlist in zip(samplers, found, strict=True)]
+    return sample_rows(torch.from_numpy(np.tile(logits, (len(samplers), 1))), samplers)
 
 
 both = pytest.mark.parametrize("place", [on_host, on_device])
@@ -101,7 +102,9 @@ def test_the_penalty_divides_positive_logits_and_multiplies_negative_ones(place)
 @both
 def test_drawn_tokens_are_penalised_and_logprobs_are_not(place):
     sampler = Sampler(Sampling(temperature=0, repetition_penalty=10, logprobs=True), [])
-    drawn = [place(HALVES, [sampler])[0] for _ in range(2)]
+    drawn = place(HALVES, [sampler])
+    sampler.observe(drawn[0].token)
+    drawn += place(HALVES, [sampler])
     assert drawn == [(1, pytest.approx(math.log(1 / 2))), (3, pytest.approx(math.log(1 / 4)))]
 
 
@@ -136,15 +139,24 @@ def test_a_flat_vocabulary_is_cut_by_id(place):
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 2}, {"top_p": 0.5}])
 def test_broken_logits_are_refused(place, bad, options):
-    with pytest.raises(BrokenLogits):
-        draw(place, [0, 1, bad, 2], 1, **options)
+    assert draw(place, [0, 1, bad, 2], 1, **options) == [BROKEN.token]
 
 
-def test_a_shortlist_rarely_needs_the_whole_row():
-    sampling = Sampling(top_p=0.9, seed=0)
-    samplers = [Sampler(sampling, [], sample) for sample in range(200)]
-    for sampler, shortlist in zip(samplers, shortlists(torch.zeros(200, 1000), samplers), strict=True):
-        assert sampler.sample(shortlist._replace(logits=None))[0] < 900
+def test_the_device_rarely_sends_a_whole_row(monkeypatch):
+    monkeypatch.delattr(Sampler, "sample")
+    assert max(draw(on_device, np.zeros(1000), top_p=0.9)) < 900
+
+
+@both
+def test_a_mask_applies_before_the_other_rules(place):
+    samplers = [Sampler(Sampling(temperature=1, top_p=0.7, seed=0), [], sample) for sample in range(99)]
+    for sampler in samplers:
+        sampler.allowed = np.array([True, False, True, True])
+    assert {token for token, _ in place(HALVES, samplers)} == {0, 3}
+
+
+def test_the_largest_integer_means_no_limit():
+    assert Sampling(max_new_tokens=sys.maxsize).max_new_tokens >= 10**18
 
 
 @pytest.mark.parametrize(
@@ -156,7 +168,7 @@ def test_a_shortlist_rarely_needs_the_whole_row():
         {"top_p": 1.5},
         {"top_k": -1},
         {"top_k": 1.5},
-        {"min_p": "0.1"},
+        {"min_p": "much"},
         {"repetition_penalty": 0},
         {"max_new_tokens": -1},
         {"num_samples": 0},
@@ -169,4 +181,4 @@ def test_bad_settings_are_refused_by_name(options):
 
 
 def test_the_typed_options_are_the_settings():
-    assert SamplingOptions.__annotations__ == Sampling.__annotations__
+    assert get_type_hints(SamplingOptions) == get_type_hints(Sampling)

@@ -14,6 +14,7 @@ from slm_cli.decode.settings import Sampling
 from slm_cli.decode.torch_backend import TorchBackend
 from slm_cli.model.transformer import Transformer
 from slm_cli.text.vocabularies import load_tokenizer
+from tests.decode.fakes import Template, drain
 from tests.models import random_weights, small_config
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -38,7 +39,7 @@ def assert_same(found, expected):
 
 @pytest.fixture(autouse=True)
 def _short_buckets(monkeypatch):
-    monkeypatch.setattr(cuda_graph, "_SHORTEST", 16)
+    monkeypatch.setattr(cuda_graph, "_LENGTH_STEP", 16)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -82,12 +83,41 @@ def test_sampled_text_is_the_same_alone_and_in_a_batch(device):
     assert_same(generate(backend, **options)[1:2], generate(backend, PROMPTS[1:2], **options))
 
 
-def test_steps_are_captured_once_for_each_bucket():
-    backend, captured = GraphBackend(build()), []
-    backend._capture = lambda step: captured.append((step.args[0].shape[1], step.args[1])) or step
+def test_a_graph_is_captured_once_and_replayed_for_many_steps():
+    captured, replayed = [], []
+
+    def capture(step):
+        captured.append(step)
+        return lambda: replayed.append(step) or step()
+
+    backend = GraphBackend(build(), capture=capture)
     generate(backend, ["a", "b", "c"], max_new_tokens=40)
-    generate(backend, ["a", "b"], max_new_tokens=20)
-    assert captured == [(3, 16), (3, 32), (3, 48), (2, 16), (2, 32)]
+    graphs = len(captured)
+    assert 0 < graphs < 5 and len(replayed) == 40
+    generate(backend, ["d", "e", "f"], max_new_tokens=40)
+    assert (len(captured), len(replayed)) == (graphs, 80)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_request_of_a_batch_has_its_own_sampling_and_mask(device):
+    requests = [({"temperature": 0}, None), ({"top_k": 3}, "??-??"), ({"repetition_penalty": 2}, None)]
+
+    def run(chosen):
+        engine = Engine(GraphBackend(build(device=device)), load_tokenizer("bytes"))
+        for options, text in chosen:
+            engine.add("abc", Sampling(seed=1, max_new_tokens=9, **options), mask=text and Template(text))
+        return [event.completion.text for event in sorted(drain(engine), key=lambda e: e.id) if event.is_last]
+
+    together = run(requests)
+    assert together == [text for request in requests for text in run([request])]
+    assert together[1].replace("-", "").isdigit()
+
+
+def test_the_number_of_threads_is_put_back():
+    model, before, seen = build(), torch.get_num_threads(), set()
+    model.final_norm.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
+    generate(TorchBackend(model, threads=before + 1), max_new_tokens=1)
+    assert (seen, torch.get_num_threads()) == ({before + 1}, before)
 
 
 def test_a_replay_that_differs_from_the_eager_step_is_abandoned(caplog):
@@ -95,8 +125,7 @@ def test_a_replay_that_differs_from_the_eager_step_is_abandoned(caplog):
         output = step()
         return lambda: output
 
-    backend = GraphBackend(build())
-    backend._capture = stale
+    backend = GraphBackend(build(), capture=stale)
     assert_same(generate(backend), generate(TorchBackend(build())))
     assert "Going on without graphs" in caplog.text
 

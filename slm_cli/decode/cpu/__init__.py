@@ -1,1 +1,1 @@
-"""The CPU back end: Numba kernels, run by a team of threads without torch."""
+"""The CPU back end: Numba kernels, run by a pool of threads without torch."""

@@ -6,15 +6,16 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, padded, zeros
 
 
-class Cache:
+class KVCache:
     """Early positions of all layers come first, so a slot takes memory only as far as it is filled."""
 
     def __init__(self, config: ModelConfig, format: str) -> None:
         self.format = format
         head_bytes = 2 * padded(config.head_dim) * GROUP_BYTES[format]
         self.layer_bytes = config.n_kv_head * head_bytes
-        # An odd number of heads keeps one head's blocks from sharing the same sets of the CPU's cache.
-        self.block_bytes = (config.n_layer * config.n_kv_head | 1) * head_bytes
+        heads = config.n_layer * config.n_kv_head
+        # An odd stride avoids conflict misses: one head's blocks then fall in different sets of a CPU cache.
+        self.block_bytes = (heads if heads % 2 else heads + 1) * head_bytes
         self.length = 0
         self.filled: list[int] = []
         self.addresses: list[int] = []

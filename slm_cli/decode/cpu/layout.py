@@ -18,8 +18,8 @@ THREAD_ROWS = 96
 CALL_WORDS = 20
 """A call is a kernel's address and its arguments, padded to this many 64-bit words."""
 
-STEP_WORDS = 2 * CALL_WORDS + 2
-"""A step of a program is two calls, and the address and size of the weights that will be read next."""
+PHASE_WORDS = 2 * CALL_WORDS + 2
+"""A phase of a program is two calls, and the address and size of the weights that will be read next."""
 
 LINE_WORDS = 16
 """Counters that different threads write lie this many words apart, on cache lines of their own."""
@@ -34,13 +34,13 @@ GROUP_BYTES = {
 """The size of one group of weights in each format. bf12 has a header, and int8 a scale."""
 
 
-# What a linear layer does before and after its matrix, under the names that configs use.
-Before = IntEnum("Before", "none rms layer")
-After = IntEnum("After", "none add relu2 swiglu gelu gelu_tanh")
+# What a linear layer fuses before and after its matrix product, under the names that configs use.
+NormKind = IntEnum("NormKind", "none rms layer")
+Epilogue = IntEnum("Epilogue", "none residual relu2 swiglu gelu gelu_tanh")
 
 
 def padded(size: int) -> int:
-    return -(-size // GROUP) * GROUP
+    return math.ceil(size / GROUP) * GROUP
 
 
 def zeros(*shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:

@@ -27,6 +27,8 @@ _addresses: dict[str, int] = {}
 def kernel(name: str, *variant: object) -> int:
     """The address of the kernel that `kernels.<name>(*variant)` describes."""
     symbol = "_".join(["slm", *name.split("."), *map(str, variant)])
+    if symbol in _addresses:  # without the lock, which a forked child may find held for ever
+        return _addresses[symbol]
     with _lock:
         if symbol not in _addresses:
             code = _machine_code(name, variant, symbol)
@@ -38,7 +40,8 @@ def kernel(name: str, *variant: object) -> int:
 
 def has_wide_vectors() -> bool:
     """Whether this CPU has arithmetic to spare while it waits for memory."""
-    return bool(llvm.get_host_cpu_features().get("avx2"))
+    features = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
+    return "+avx2" in features.split(",")
 
 
 @cache

@@ -49,9 +49,11 @@ def some_tokens(config, count, seed=0):
     return np.random.default_rng(seed).integers(config.vocab_size, size=count).tolist()
 
 
-def torch_logits(config, weights, tokens):
-    with torch.no_grad():
-        return Transformer.from_weights(config, weights)(torch.tensor([tokens])).logits[0].numpy()
+@torch.no_grad()
+def torch_logits(config, weights, tokens, window=None):
+    model = Transformer.from_weights(config, weights)
+    mask = window and torch.ones(len(tokens), len(tokens), dtype=torch.bool).tril().triu(1 - window)
+    return model.logits(model.hidden(torch.tensor([tokens]), mask=mask))[0].numpy()
 
 
 def cpu_logits(config, weights, tokens, **options):
@@ -108,6 +110,15 @@ def test_the_cache_survives_growing_copying_and_rewinding(quantize):
     backend.copy(0, 2, 70)
     logits = backend.forward([Span(2, 70, tokens[70:]), Span(0, 50, tokens[50:52], 2)])
     assert np.array_equal(logits, expected[[199, 50, 51]])
+
+
+@pytest.mark.parametrize("window", [1, 20, 70])
+def test_a_layer_sees_only_its_window(window, monkeypatch):
+    config = small_config("smolgpt", block_size=150)
+    weights, tokens = random_weights(config), some_tokens(config, 150)
+    monkeypatch.setattr("slm_cli.decode.fused.attention_windows", lambda _: [window] * config.n_layer)
+    expected = torch_logits(config, weights, tokens, window)
+    np.testing.assert_allclose(cpu_logits(config, weights, tokens), expected, atol=1e-4)
 
 
 def test_tensors_of_any_layout_and_mixed_types_are_read():

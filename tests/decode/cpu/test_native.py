@@ -29,7 +29,7 @@ def start(tmp_path, monkeypatch, caplog):
         caplog.clear()
         native._fingerprint.cache_clear()
         native._say_once.cache_clear()
-        assert native._machine_code("schedule.work", (), "probe")
+        assert native._machine_code("worker.work", (), "probe")
         return caplog.text
 
     yield start
@@ -76,7 +76,7 @@ from slm_cli.decode.backend import Span
 from slm_cli.decode.cpu.backend import CpuBackend
 from slm_cli.decode.cpu.kernels import build
 from slm_cli.decode.cpu import weights
-weights.SQUEEZE_FROM, code, results, assemble = 0, [], [], build.assemble
+weights.BF12_MIN_PARAMETERS, code, results, assemble = 0, [], [], build.assemble
 build.assemble = lambda module: code.append(str(module)) or assemble(module)
 for config, weights, tokens, quantize in pickle.load(sys.stdin.buffer):
     backend = CpuBackend(config, weights, quantize=quantize, threads=2)

@@ -21,7 +21,7 @@ def test_bf12_loses_nothing_and_gives_way_to_bf16_where_it_would(name, monkeypat
     weights["blocks.1.attn.out.weight"] *= 0
     weights = as_bf16(weights)
     plain = cpu_logits(config, weights, tokens, threads=2)
-    monkeypatch.setattr("slm_cli.decode.cpu.weights.SQUEEZE_FROM", 0)
+    monkeypatch.setattr("slm_cli.decode.cpu.weights.BF12_MIN_PARAMETERS", 0)
     monkeypatch.setattr("slm_cli.decode.cpu.weights.has_wide_vectors", lambda: True)
     matrices = CpuBackend(config, weights)._weights.matrices
     assert [name for name, matrix in matrices.items() if matrix.format != "bf12"] == ["blocks.0.ffn.down"]
@@ -34,7 +34,7 @@ def test_a_matrix_converted_in_slabs_equals_one_converted_whole(mode, monkeypatc
     weights, tokens = as_bf16(random_weights(config)), some_tokens(config, 20)
     options = {"quantize": "int8" if mode == "int8" else None, "threads": 1}
     whole = cpu_logits(config, weights, tokens, **options)
-    monkeypatch.setattr("slm_cli.decode.cpu.weights.SQUEEZE_FROM", 0)
+    monkeypatch.setattr("slm_cli.decode.cpu.weights.BF12_MIN_PARAMETERS", 0)
     monkeypatch.setattr("slm_cli.decode.cpu.weights._SLAB", 1)
     assert np.array_equal(cpu_logits(config, weights, tokens, **options), whole)
 

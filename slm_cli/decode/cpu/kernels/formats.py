@@ -7,7 +7,7 @@ two vectors and a whole panel is one run of memory. Within a column:
 - bf16 has rows r and r + LANES in one 32-bit lane, so that a shift and a mask widen them;
 - int8 has a row's weights for two columns side by side, ready for a pairwise multiply-add.
   Each GROUP of columns follows its scales, which are laid out like a bf16 column;
-- bf12 is bf16 compressed (see `squeeze`).
+- bf12 is bf16 compressed (see `bf12.py`).
 """
 
 from typing import Any  # noqa: I001
@@ -45,6 +45,7 @@ def column_loader(format: str) -> Any:
 
 
 def _widen(b: ir.IRBuilder, halves: ir.Value) -> ir.Value:
+    """fp16 to fp32. Without the instruction, shift the bits into place and rescale the exponent."""
     if _NATIVE_HALF:
         return b.fpext(b.bitcast(halves, _HALVES), FLOATS)
     bits = b.and_(b.shl(b.sext(halves, INTS), INTS(13)), INTS(0x8FFFFFFF))

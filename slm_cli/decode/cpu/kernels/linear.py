@@ -1,134 +1,168 @@
-"""A linear layer: `feed` readies the rows that a thread needs, and `multiply` runs its panels over them.
+"""A linear layer as a tiled GEMM: `pack_inputs` prepares a thread's rows, and `matmul` multiplies them.
 
 A few rows are bound by memory, so the threads divide the matrix. Many rows are bound by arithmetic,
-so the threads divide the rows, which then stay in one core's cache from layer to layer. A crew is the
-threads that have the same rows.
+so the threads divide the rows, which then stay in one core's cache from layer to layer.
 """
 
-from slm_cli.decode.cpu.kernels.formats import PANEL, store_int16  # noqa: I001
-from slm_cli.decode.cpu.kernels.rowwise import activate, normalize
+from slm_cli.decode.cpu.kernels.bf12 import unpack_bf12  # noqa: I001
+from slm_cli.decode.cpu.kernels.formats import PANEL, store_int16
+from slm_cli.decode.cpu.kernels.rowwise import apply_epilogue, normalize
 from slm_cli.decode.cpu.kernels.simd import (
-    LANES, Bytes, Floats, Kernel, absolute, as_bytes, as_halves, at_least, fma, inline, keep, largest, load,
-    prefetch, splat, store, total,
+    LANES, Bytes, Floats, Kernel, absolute, as_bytes, as_halves, ceil_div, first_lanes, fma, inline, load,
+    maximum, prefetch, reduce_max, reduce_sum, splat, store,
 )  # fmt: skip
-from slm_cli.decode.cpu.kernels.squeeze import expand
 from slm_cli.decode.cpu.kernels.tile import TILE, tile_for
-from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, After, Before
+from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, Epilogue, NormKind
 
-_AHEAD = 8192  # bytes between the weights being read and those being prefetched
-_CREW_ROWS = 24  # the fewest rows that repay reading the whole matrix
-
-
-@inline
-def _divide(part: int, parts: int, rows: int) -> tuple[int, int, int]:
-    """The first row and the number of rows of this thread's crew, and how many threads share them."""
-    crews = min(parts, max(1, rows // _CREW_ROWS))
-    while parts % crews:
-        crews -= 1
-    crew = part // (parts // crews)
-    return rows * crew // crews, rows * (crew + 1) // crews - rows * crew // crews, parts // crews
+_PREFETCH_DISTANCE = 8192  # bytes between the weights being read and those being prefetched
+_MIN_SHARD_ROWS = 24  # the fewest rows that repay reading the whole matrix
+_LINE_FLOATS = 16  # in a cache line
 
 
 @inline
-def _areas(scratch: Floats, rows: int) -> tuple[Floats, Floats, Floats]:
-    """A thread's scratch: each row's scale and offset, its sums, and the rows as [group, row, GROUP]."""
+def _partition(part: int, parts: int, rows: int) -> tuple[int, int, int]:
+    """Split the rows into shards. Returns this thread's first row and count, and the threads on a shard."""
+    shards = min(parts, max(1, rows // _MIN_SHARD_ROWS))
+    while parts % shards:
+        shards -= 1
+    threads_per_shard = parts // shards
+    shard = part // threads_per_shard
+    first, end = rows * shard // shards, rows * (shard + 1) // shards
+    return first, end - first, threads_per_shard
+
+
+@inline
+def _scratch_areas(scratch: Floats, rows: int) -> tuple[Floats, Floats, Floats]:
+    """Each row's scale and offset for dequantising, its sums, and the packed rows as [group, row, GROUP]."""
     sums = scratch + (2 * rows // GROUP + 1) * GROUP
     return scratch, sums, sums + rows * GROUP
 
 
-def feed(quantized: bool) -> Kernel:
+def pack_inputs(quantized: bool) -> Kernel:
     def kernel(
         part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int, source: Floats, stride: int,
-        width: int, before: int, gain: Floats, bias: Floats, eps: Floats, shrink: Floats, centre: Floats,
+        width: int, norm: int, gain: Floats, bias: Floats, eps: Floats, inv_factors: Floats, offsets: Floats,
     ) -> None:  # fmt: skip
         """For int8 weights the rows become int16, which is enough to carry outliers beside ordinary values.
 
-        `shrink` and `centre` undo what was done to the matrix before it was rounded (see `weights.Balance`).
+        `inv_factors` and `offsets` undo the scaling of the matrix's columns (see `weights.ColumnScaling`).
         """
-        first, rows, _ = _divide(part, parts, rows)
-        terms, _, inputs = _areas(scratch + part * scratch_stride, rows)
-        whole = (width + GROUP - 1) // GROUP * GROUP
-        ready = inputs + rows * whole
+        first, rows, _ = _partition(part, parts, rows)
+        dequantize, _, packed = _scratch_areas(scratch + part * scratch_stride, rows)
+        padded_width = ceil_div(width, GROUP) * GROUP
+        staged = packed + rows * padded_width
         for row in range(rows):
             x = source + (first + row) * stride
-            for i in range(0 if row == 0 else stride, stride + width, 16):  # others wrote parts of these
+            # Other threads wrote parts of the input, so prefetch one row ahead (and at first, this one).
+            for i in range(0 if row == 0 else stride, stride + width, _LINE_FLOATS):
                 prefetch(x + i)
-            if before != Before.none.value:
-                normalize(x, ready, width, before == Before.layer.value, gain, bias, eps[0])
-                x = ready
+            if norm != NormKind.none.value:
+                normalize(x, staged, width, norm == NormKind.layer.value, gain, bias, eps[0])
+                x = staged
             scale, offset = 1.0, 0.0
-            if quantized:
+            if quantized:  # absmax quantisation, with one scale for the row
                 peak, product = splat(1e-30), splat(0.0)
                 for i in range(0, width, LANES):
-                    value = keep(load(x + i) * load(shrink + i), width - i, 0.0)
-                    store(ready + i, value)
-                    peak, product = at_least(peak, absolute(value)), fma(value, load(centre + i), product)
+                    value = first_lanes(load(x + i) * load(inv_factors + i), width - i, 0.0)
+                    store(staged + i, value)
+                    peak = maximum(peak, absolute(value))
+                    product = fma(value, load(offsets + i), product)
                 # A NaN among the inputs lives on in the offset.
-                x, scale, offset = ready, largest(peak) / 32767, total(product)
-            terms[2 * row], terms[2 * row + 1] = scale, offset
-            for i in range(0, whole, LANES):
-                value, cell = keep(load(x + i), width - i, 0.0), (i // GROUP * rows + row) * GROUP + i % GROUP
+                x, scale, offset = staged, reduce_max(peak) / 32767, reduce_sum(product)
+            dequantize[2 * row], dequantize[2 * row + 1] = scale, offset
+            for i in range(0, padded_width, LANES):
+                value = first_lanes(load(x + i), width - i, 0.0)
+                cell = (i // GROUP * rows + row) * GROUP + i % GROUP
                 if quantized:
-                    store_int16(as_halves(inputs) + cell, value * (1 / scale))
+                    store_int16(as_halves(packed) + cell, value * (1 / scale))
                 else:
-                    store(inputs + cell, value)
+                    store(packed + cell, value)
 
     return kernel
 
 
 @inline
-def _finish(
-    sums: Floats, rows: int, terms: Floats, panel: int, height: int, bias: Floats, after: int,
+def _write_outputs(
+    sums: Floats, rows: int, dequantize: Floats, panel: int, outputs: int, bias: Floats, epilogue: int,
     out: Floats, stride: int,
 ) -> None:  # fmt: skip
-    """From a tile's sums to outputs. Under swiglu a panel is LANES gates and then their LANES values."""
-    gated = after == After.swiglu.value
+    """Scale a tile's sums, add the bias and apply the epilogue.
+
+    A panel is two vectors of outputs. Under swiglu they are LANES gates and then their LANES values.
+    """
+    gated = epilogue == Epilogue.swiglu.value
     column = panel * (LANES if gated else PANEL)
-    low_bias, high_bias = load(bias + column), load(bias + (column + (height if gated else LANES)))
+    low_bias = load(bias + column)
+    high_bias = load(bias + (column + (outputs if gated else LANES)))
     for row in range(rows):
-        scale, offset, cell = terms[2 * row], terms[2 * row + 1], sums + row * GROUP
-        low, target = fma(load(cell), scale, low_bias + offset), out + (row * stride + column)
-        store(cell, fma(load(cell + LANES), scale, high_bias + offset))
-        store(target, activate(after, low, cell if gated else target))
+        scale, offset = dequantize[2 * row], dequantize[2 * row + 1]
+        cell, target = sums + row * GROUP, out + (row * stride + column)
+        low = fma(load(cell), scale, low_bias + offset)
+        store(cell, fma(load(cell + LANES), scale, high_bias + offset))  # `cell` now holds the high vector
+        store(target, apply_epilogue(epilogue, low, cell if gated else target))
         if not gated:
-            store(target + LANES, activate(after, load(cell), target + LANES))
+            store(target + LANES, apply_epilogue(epilogue, load(cell), target + LANES))
 
 
-def multiply(format: str) -> Kernel:
-    squeezed = format == "bf12"
-    tile, step = tile_for("bf16" if squeezed else format), PANEL * GROUP_BYTES[format]
-    tile_step = PANEL * GROUP_BYTES["bf16"] if squeezed else step
-    tiles_fetch = tile_step // 2 if squeezed else step  # of each group; `expand` fetches the rest
+def matmul(format: str) -> Kernel:
+    is_bf12 = format == "bf12"
+    tile = tile_for("bf16" if is_bf12 else format)
+    # Bytes of one group of a panel: as stored, as the tiles read it, and how many the tiles prefetch.
+    stored_bytes = PANEL * GROUP_BYTES[format]
+    tile_bytes = PANEL * GROUP_BYTES["bf16"] if is_bf12 else stored_bytes
+    prefetched_bytes = tile_bytes // 2 if is_bf12 else stored_bytes  # `unpack_bf12` prefetches the rest
     row_bytes = GROUP * (2 if format == "int8" else 4)
 
     def kernel(
         part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int, out: Floats, stride: int,
-        weights: Bytes, height: int, groups: int, bias: Floats, after: int,
+        weights: Bytes, outputs: int, groups: int, bias: Floats, epilogue: int,
     ) -> None:  # fmt: skip
-        """Each panel takes laps of one tile of rows. bf12 goes a group at a time, expanded in `spare`."""
-        first, rows, members = _divide(part, parts, rows)
-        terms, sums, inputs = _areas(scratch + part * scratch_stride, rows)
-        spare, gated = as_bytes(inputs + rows * groups * GROUP), after == After.swiglu.value
-        panels, member = (height * (1 + gated) + PANEL - 1) // PANEL, part % members
-        laps, span = (rows + TILE - 1) // TILE, 1 if squeezed else groups
-        (few, more), x_step = divmod(rows, laps), rows * row_bytes
-        # The laps fetch what comes next between them, so that memory never rests.
-        share, slowness = tiles_fetch // laps, laps * tile_step // tiles_fetch
-        distance = _AHEAD if laps == 1 else max(_AHEAD, span * step)
-        for panel in range(panels * member // members, panels * (member + 1) // members):
-            for group in range(groups if squeezed else 1):
-                w = weights + (panel * groups + group) * step
-                ahead, row = w + (distance + step - tiles_fetch), 0
-                if squeezed:
-                    expand(w, spare, w + distance)
-                    w = spare
-                for lap in range(laps):
-                    count, x = few + (lap < more), as_bytes(inputs) + (group * rows + row) * row_bytes
-                    cells = sums + (row * GROUP if squeezed else 0)
-                    tile(count, cells, group > 0, span, w, tile_step, x, x_step, ahead, share, slowness)
+        """For each weight panel, loop over the input rows in tiles, keeping the accumulators in registers.
+
+        bf12 is unpacked one group at a time, so its sums wait in memory between groups.
+        """
+        first, rows, threads = _partition(part, parts, rows)
+        thread = part % threads
+        dequantize, sums, packed = _scratch_areas(scratch + part * scratch_stride, rows)
+        unpacked = as_bytes(packed + rows * groups * GROUP)
+        panels = ceil_div(2 * outputs if epilogue == Epilogue.swiglu.value else outputs, PANEL)
+        span = 1 if is_bf12 else groups  # groups in one call of `tile`
+        tiles = ceil_div(rows, TILE)
+        tile_rows, larger_tiles = divmod(rows, tiles)
+        # The tiles share the prefetching of the next weights, so that the memory bus is never idle.
+        share, slowdown = prefetched_bytes // tiles, tiles * tile_bytes // prefetched_bytes
+        distance = _PREFETCH_DISTANCE if tiles == 1 else max(_PREFETCH_DISTANCE, span * stored_bytes)
+        for panel in range(panels * thread // threads, panels * (thread + 1) // threads):
+            for group in range(groups if is_bf12 else 1):
+                w = weights + (panel * groups + group) * stored_bytes
+                ahead = w + (distance + stored_bytes - prefetched_bytes)
+                if is_bf12:
+                    unpack_bf12(w, unpacked, w + distance)
+                    w = unpacked
+                row = 0
+                for index in range(tiles):
+                    count = tile_rows + 1 if index < larger_tiles else tile_rows
+                    x = as_bytes(packed) + (group * rows + row) * row_bytes
+                    cells = sums + (row * GROUP if is_bf12 else 0)
+                    tile(
+                        count,
+                        cells,
+                        group > 0,
+                        span,
+                        w,
+                        tile_bytes,
+                        x,
+                        rows * row_bytes,
+                        ahead,
+                        share,
+                        slowdown,
+                    )
                     if group + span == groups:
                         target = out + (first + row) * stride
-                        _finish(cells, count, terms + 2 * row, panel, height, bias, after, target, stride)
-                    ahead, row = ahead + span * share, row + count
+                        _write_outputs(
+                            cells, count, dequantize + 2 * row, panel, outputs, bias, epilogue, target, stride
+                        )
+                    ahead = ahead + span * share
+                    row += count
 
     return kernel

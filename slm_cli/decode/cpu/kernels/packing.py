@@ -2,13 +2,13 @@
 
 from slm_cli.decode.cpu.kernels.formats import PANEL, column_loader, store_int8_pairs, store_scales  # noqa: I001
 from slm_cli.decode.cpu.kernels.simd import (
-    LANES, Bytes, Floats, Kernel, Vector, absolute, as_floats, as_halves, at_least, fma, inline, splat,
-    sqrt, store,
+    LANES, Bytes, Floats, Kernel, Vector, absolute, as_floats, as_halves, ceil_div, fma, inline, maximum,
+    splat, sqrt, store,
 )  # fmt: skip
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES
 
 
-def arrange(format: str) -> Kernel:
+def to_panels(format: str) -> Kernel:
     paired, as_items = format == "bf16", as_floats if format == "fp32" else as_halves
 
     def kernel(
@@ -19,15 +19,16 @@ def arrange(format: str) -> Kernel:
 
         If it starts with some `gates`, a panel has LANES of those and then the rows that they gate.
         """
-        panels, whole = (rows + PANEL - 1) // PANEL, (width + GROUP - 1) // GROUP * GROUP
+        panels, padded_width = ceil_div(rows, PANEL), ceil_div(width, GROUP) * GROUP
         for panel in range(panels * part // parts, panels * (part + 1) // parts):
             for first in range(0, width, GROUP):
                 for half in range(2):
                     top = panel * LANES if gates else panel * PANEL + half * LANES
                     for lane in range(min(LANES, (rows // 2 if gates else rows) - top)):
-                        x = as_items(source) + ((top + half * gates + lane) * row_step + first * column_step)
+                        row = top + half * gates + lane
+                        x = as_items(source) + (row * row_step + first * column_step)
                         place = 2 * lane + half if paired else half * LANES + lane
-                        out = as_items(target) + ((panel * whole + first) * PANEL + place)
+                        out = as_items(target) + ((panel * padded_width + first) * PANEL + place)
                         for i in range(min(GROUP, width - first)):
                             out[i * PANEL] = x[i * column_step]
 
@@ -36,54 +37,51 @@ def arrange(format: str) -> Kernel:
 
 def quantize(format: str) -> Kernel:
     read, read_scales = column_loader(format), column_loader("bf16")
-    size = PANEL * GROUP_BYTES[format] // GROUP
-    step = PANEL * GROUP_BYTES["int8"]
+    column_bytes = PANEL * GROUP_BYTES[format] // GROUP
+    group_bytes = PANEL * GROUP_BYTES["int8"]
 
     @inline
-    def column(x: Bytes, i: int, factors: Floats, centre: Floats) -> tuple[Vector, Vector]:
-        low, high = read(x + i * size)
-        return fma(low, factors[i], -centre[i]), fma(high, factors[i], -centre[i])
+    def column(x: Bytes, i: int, factors: Floats, offsets: Floats) -> tuple[Vector, Vector]:
+        low, high = read(x + i * column_bytes)
+        return fma(low, factors[i], -offsets[i]), fma(high, factors[i], -offsets[i])
 
     def kernel(
-        part: int, parts: int, rows: int, source: Bytes, groups: int, factors: Floats, centre: Floats,
-        target: Bytes, gated: int, lengths: Floats,
+        part: int, parts: int, rows: int, source: Bytes, groups: int, factors: Floats, offsets: Floats,
+        target: Bytes, gated: int, row_norms: Floats,
     ) -> None:  # fmt: skip
-        """Round panels of `weight * factors[column] - centre[column]` to int8.
+        """Round panels of `weight * factors[column] - offsets[column]` to int8, by each group's absmax.
 
-        `lengths` gets the length of each row, or the geometric mean of a gate's and its value's.
+        `row_norms` gets the norm of each row, or the geometric mean of a gate's and its value's.
         """
-        panels = (rows + PANEL - 1) // PANEL
+        panels = ceil_div(rows, PANEL)
         for panel in range(panels * part // parts, panels * (part + 1) // parts):
             low_squares = high_squares = splat(0.0)
             for group in range(groups):
-                x, out = (
-                    source + (panel * groups + group) * GROUP * size,
-                    target + (panel * groups + group) * step,
-                )
-                f, c = factors + group * GROUP, centre + group * GROUP
+                x = source + (panel * groups + group) * GROUP * column_bytes
+                out = target + (panel * groups + group) * group_bytes
+                scaling = factors + group * GROUP, offsets + group * GROUP
                 low_peak = high_peak = splat(1e-30)
                 for i in range(GROUP):
-                    low, high = column(x, i, f, c)
-                    low_peak, high_peak = (
-                        at_least(low_peak, absolute(low)),
-                        at_least(high_peak, absolute(high)),
-                    )
+                    low, high = column(x, i, *scaling)
+                    low_peak = maximum(low_peak, absolute(low))
+                    high_peak = maximum(high_peak, absolute(high))
                     low_squares, high_squares = fma(low, low, low_squares), fma(high, high, high_squares)
                 # Cutting a scale to bf16 takes off less than 1/128, which leaves the peak below 127.5.
-                # A NaN or an infinity among the weights goes into the scale.
+                # A NaN or an infinity among the weights goes into the scale, by way of squares * 0.
                 store_scales(
                     out, fma(low_squares, 0.0, low_peak / 126.5), fma(high_squares, 0.0, high_peak / 126.5)
                 )
                 low_scale, high_scale = read_scales(out)
-                low_scale, high_scale = splat(1.0) / low_scale, splat(1.0) / high_scale
+                low_inverse, high_inverse = splat(1.0) / low_scale, splat(1.0) / high_scale
                 for i in range(0, GROUP, 2):
-                    (low, high), (next_low, next_high) = column(x, i, f, c), column(x, i + 1, f, c)
-                    store_int8_pairs(out + (i + 2) * PANEL, low * low_scale, next_low * low_scale)
-                    store_int8_pairs(out + (i + 3) * PANEL, high * high_scale, next_high * high_scale)
+                    low, high = column(x, i, *scaling)
+                    next_low, next_high = column(x, i + 1, *scaling)
+                    store_int8_pairs(out + (i + 2) * PANEL, low * low_inverse, next_low * low_inverse)
+                    store_int8_pairs(out + (i + 3) * PANEL, high * high_inverse, next_high * high_inverse)
             if gated:
-                store(lengths + panel * LANES, sqrt(sqrt(low_squares) * sqrt(high_squares)))
+                store(row_norms + panel * LANES, sqrt(sqrt(low_squares) * sqrt(high_squares)))
             else:
-                store(lengths + panel * PANEL, sqrt(low_squares))
-                store(lengths + (panel * PANEL + LANES), sqrt(high_squares))
+                store(row_norms + panel * PANEL, sqrt(low_squares))
+                store(row_norms + (panel * PANEL + LANES), sqrt(high_squares))
 
     return kernel

@@ -1,55 +1,57 @@
-"""Norms, rotation and activations, for the kernels to apply on their way."""
+"""Norms, RoPE and activations, which the other kernels fuse into their own work."""
 
 from slm_cli.decode.cpu.kernels.simd import (  # noqa: I001
-    LANES, Floats, Vector, absolute, at_least, exp, fma, inline, keep, load, splat, sqrt, store, store_some,
-    total,
+    LANES, Floats, Vector, absolute, exp, first_lanes, fma, inline, load, maximum, reduce_sum, splat, sqrt,
+    store, store_first,
 )  # fmt: skip
-from slm_cli.decode.cpu.layout import After
+from slm_cli.decode.cpu.layout import Epilogue
+
+_SQRT_8_OVER_PI = 1.5957691216057308
 
 
 @inline
 def normalize(
-    x: Floats, out: Floats, width: int, layer: bool, gain: Floats, bias: Floats, eps: float
+    x: Floats, out: Floats, width: int, subtract_mean: bool, gain: Floats, bias: Floats, eps: float
 ) -> None:
-    """RMS or layer norm. The rest of the last vector is overwritten."""
+    """RMSNorm, or with `subtract_mean` LayerNorm. The rest of the last vector is overwritten."""
     mean = sums = splat(0.0)
-    if layer:
+    if subtract_mean:
         for i in range(0, width, LANES):
-            sums = sums + keep(load(x + i), width - i, 0.0)
-        mean, sums = splat(total(sums) / width), splat(0.0)
+            sums = sums + first_lanes(load(x + i), width - i, 0.0)
+        mean, sums = splat(reduce_sum(sums) / width), splat(0.0)
     for i in range(0, width, LANES):
-        value = keep(load(x + i) - mean, width - i, 0.0)
+        value = first_lanes(load(x + i) - mean, width - i, 0.0)
         sums = fma(value, value, sums)
-    scale = splat(1.0) / sqrt(total(sums) / width + eps)
+    scale = splat(1.0) / sqrt(reduce_sum(sums) / width + eps)
     for i in range(0, width, LANES):
         store(out + i, fma((load(x + i) - mean) * scale, load(gain + i), load(bias + i)))
 
 
 @inline
-def rotate(x: Floats, out: Floats, half: int, angles: Floats) -> None:
-    """RoPE. `angles` holds the cosines and then the sines."""
+def apply_rope(x: Floats, out: Floats, half: int, angles: Floats) -> None:
+    """Rotate channel i with channel `half` + i. `angles` holds the cosines and then the sines."""
     for i in range(0, half, LANES):
         low, high = load(x + i), load(x + (half + i))
         cos, sin = load(angles + i), load(angles + (half + i))
-        store_some(out + i, low * cos - high * sin, half - i)
-        store_some(out + (half + i), fma(low, sin, high * cos), half - i)
+        store_first(out + i, low * cos - high * sin, half - i)
+        store_first(out + (half + i), fma(low, sin, high * cos), half - i)
 
 
 @inline
-def activate(kind: int, x: Vector, other: Floats) -> Vector:
-    """`other` points to what x is added to, or under swiglu to what it gates."""
-    if kind == After.none.value:
+def apply_epilogue(kind: int, x: Vector, other: Floats) -> Vector:
+    """An activation or the residual sum. `other` points to the residual, or to the values that x gates."""
+    if kind == Epilogue.none.value:
         return x
-    if kind == After.add.value:
+    if kind == Epilogue.residual.value:
         return x + load(other)
-    if kind == After.relu2.value:
-        return at_least(x, 0.0) * at_least(x, 0.0)
-    if kind == After.swiglu.value:
+    if kind == Epilogue.relu2.value:
+        return maximum(x, 0.0) * maximum(x, 0.0)
+    if kind == Epilogue.swiglu.value:
         return x * load(other) / (exp(x * -1.0) + 1.0)
-    if kind == After.gelu_tanh.value:  # (1 + tanh u) / 2 is the sigmoid of 2u
-        return x / (exp(x * fma(x * x, 0.044715, 1.0) * -1.5957691216057308) + 1.0)
+    if kind == Epilogue.gelu_tanh.value:  # (1 + tanh u) / 2 is the sigmoid of 2u
+        return x / (exp(x * fma(x * x, 0.044715, 1.0) * -_SQRT_8_OVER_PI) + 1.0)
     # GELU, with the normal tail from Abramowitz and Stegun 7.1.26, which is good to 1e-7.
     t = splat(1.0) / fma(absolute(x), 0.3275911 * 0.5**0.5, 1.0)
     series = fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736)
     tail = fma(series, t, 0.254829592) * t * exp(x * x * -0.5) * 0.5
-    return at_least(x, 0.0) - absolute(x) * tail
+    return maximum(x, 0.0) - absolute(x) * tail

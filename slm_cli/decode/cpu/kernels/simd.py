@@ -4,6 +4,7 @@ Numba's own vectoriser widens to 64 bits and chooses its own order of summation,
 their vectors out. The IR is portable; a target's instruction appears only behind a feature test.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
@@ -40,6 +41,11 @@ Kernel = Callable[..., None]
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "forceinline": True}
 _HELPER: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 inline = njit(**OPTIONS, **_HELPER)
+
+
+@inline
+def ceil_div(x: int, y: int) -> int:
+    return (x + y - 1) // y
 
 
 class VectorType(types.Type):
@@ -114,7 +120,7 @@ def write(b: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
     b.store(value, b.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
-def _below(b: ir.IRBuilder, count: ir.Value) -> ir.Value:
+def _lane_mask(b: ir.IRBuilder, count: ir.Value) -> ir.Value:
     return b.icmp_signed("<", INTS(list(range(LANES))), broadcast(b, b.trunc(count, I32)))
 
 
@@ -143,17 +149,17 @@ absolute = primitive(vector)(lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", FLOA
 sqrt = primitive(vector)(lambda b, x: call(b, f"llvm.sqrt.v{LANES}f32", FLOATS, x))
 
 
-def _at_least(b: ir.IRBuilder, x: ir.Value, low: ir.Value) -> ir.Value:
+def _maximum(b: ir.IRBuilder, x: ir.Value, low: ir.Value) -> ir.Value:
     """This and `clamped` keep a NaN in x, so that broken weights show in the logits."""
     return b.select(b.fcmp_ordered(">", low, x), low, x)
 
 
 def clamped(b: ir.IRBuilder, x: ir.Value, limit: float) -> ir.Value:
-    x = _at_least(b, x, FLOATS(-limit))
+    x = _maximum(b, x, FLOATS(-limit))
     return b.select(b.fcmp_ordered("<", FLOATS(limit), x), FLOATS(limit), x)
 
 
-at_least = primitive(vector)(_at_least)
+maximum = primitive(vector)(_maximum)
 
 
 def multiply_add(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
@@ -167,13 +173,13 @@ fma = primitive(vector)(multiply_add)
 
 
 @primitive(vector)
-def keep(b: ir.IRBuilder, x: ir.Value, count: ir.Value, other: ir.Value) -> ir.Value:
+def first_lanes(b: ir.IRBuilder, x: ir.Value, count: ir.Value, other: ir.Value) -> ir.Value:
     """The first `count` lanes of x, and the rest from `other`."""
-    return b.select(_below(b, count), x, other)
+    return b.select(_lane_mask(b, count), x, other)
 
 
 @primitive(types.void)
-def store_some(b: ir.IRBuilder, pointer: ir.Value, x: ir.Value, count: ir.Value) -> None:
+def store_first(b: ir.IRBuilder, pointer: ir.Value, x: ir.Value, count: ir.Value) -> None:
     """Store at most `count` lanes, leaving alone what follows them, which may be another thread's."""
     with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, partial):
         with whole:
@@ -184,7 +190,9 @@ def store_some(b: ir.IRBuilder, pointer: ir.Value, x: ir.Value, count: ir.Value)
                     b.store(b.extract_element(x, I32(lane)), b.gep(pointer, [I64(lane)]))
 
 
-def _across(combine: Callable[..., ir.Value]) -> Any:
+def _reduction(combine: Callable[..., ir.Value]) -> Any:
+    """A horizontal reduction, as a tree in a fixed order."""
+
     def emit(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
         while (half := x.type.count // 2) > 0:
             x = combine(b, shuffle(b, x, range(half)), shuffle(b, x, range(half, 2 * half)))
@@ -193,8 +201,8 @@ def _across(combine: Callable[..., ir.Value]) -> Any:
     return primitive(types.float32)(emit)
 
 
-total = _across(ir.IRBuilder.fadd)
-largest = _across(_at_least)
+reduce_sum = _reduction(ir.IRBuilder.fadd)
+reduce_max = _reduction(_maximum)
 
 ROUNDER = 1.5 * 2**23
 """Adding this to a small float rounds it, and leaves the integer in the low bits."""
@@ -207,12 +215,16 @@ def rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 @primitive(vector)
 def exp(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """e**x to about an ulp. It stops at e**60, and is zero below e**-60, short of slow denormals."""
-    vanishes, x = b.fcmp_ordered("<", x, FLOATS(-60.0)), clamped(b, x, 60.0)
-    shifted = multiply_add(b, x, FLOATS(1.4426950408889634), FLOATS(ROUNDER))
-    twos = b.fsub(shifted, FLOATS(ROUNDER))
+    """e**x to about an ulp. It stops at e**60, and is zero below e**-60, short of slow denormals.
+
+    Cody-Waite range reduction writes x as n ln 2 + r. A Taylor series gives e**r, and n goes in the exponent.
+    """
+    vanishes = b.fcmp_ordered("<", x, FLOATS(-60.0))
+    x = clamped(b, x, 60.0)
+    shifted = multiply_add(b, x, FLOATS(math.log2(math.e)), FLOATS(ROUNDER))
+    n = b.fsub(shifted, FLOATS(ROUNDER))
     for piece in (-0.693359375, 2.12194440e-4):  # -ln 2, of which the first piece multiplies exactly
-        x = multiply_add(b, twos, FLOATS(piece), x)
+        x = multiply_add(b, n, FLOATS(piece), x)
     series = FLOATS(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):
         series = multiply_add(b, series, x, FLOATS(1 / factorial))
@@ -220,9 +232,10 @@ def exp(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return b.select(vanishes, FLOATS(0.0), b.fmul(series, b.bitcast(power, FLOATS)))
 
 
-def fetch_soon(b: ir.IRBuilder, pointer: ir.Value) -> None:
+def emit_prefetch(b: ir.IRBuilder, pointer: ir.Value) -> None:
     address = b.bitcast(pointer, I8.as_pointer())
-    call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+    for_reading, into_every_level, as_data = I32(0), I32(3), I32(1)
+    call(b, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_every_level, as_data)
 
 
-prefetch = primitive(types.void)(fetch_soon)
+prefetch = primitive(types.void)(emit_prefetch)

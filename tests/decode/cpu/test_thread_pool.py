@@ -30,27 +30,27 @@ def new_threads(before):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the state of a thread")
-def test_idle_helpers_sleep_and_wake_again():
+def test_idle_workers_sleep_and_wake_again():
     before = threading.enumerate()
     backend = running_backend(3)
-    helpers = [psutil.Process(thread.native_id) for thread in new_threads(before)]
-    assert len(helpers) == 2
+    workers = [psutil.Process(thread.native_id) for thread in new_threads(before)]
+    assert len(workers) == 2
 
     def switches_once_asleep():
         for _ in range(1000):
-            seen = [helper.num_ctx_switches() for helper in helpers]
+            seen = [worker.num_ctx_switches() for worker in workers]
             time.sleep(0.03)
-            asleep = all(helper.status() == psutil.STATUS_SLEEPING for helper in helpers)
-            if asleep and seen == [helper.num_ctx_switches() for helper in helpers]:
+            asleep = all(worker.status() == psutil.STATUS_SLEEPING for worker in workers)
+            if asleep and seen == [worker.num_ctx_switches() for worker in workers]:
                 return seen
-        pytest.fail("the helpers never slept")
+        pytest.fail("the workers never slept")
 
     first = switches_once_asleep()
     backend.forward(PROMPT)
     assert all(old != new for old, new in zip(first, switches_once_asleep(), strict=True))
 
 
-def test_helpers_stop_when_the_back_end_is_dropped():
+def test_workers_stop_when_the_back_end_is_dropped():
     before = threading.enumerate()
     backend = running_backend(4)
     assert len(new_threads(before)) == 3
@@ -70,7 +70,7 @@ def test_more_threads_than_cores_agree_with_one_every_time():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_the_caller_finishes_alone_where_the_helpers_are_gone():
+def test_the_caller_finishes_alone_where_the_workers_are_gone():
     backend = running_backend(3)
     expected = backend.forward(PROMPT).copy()
     if (child := os.fork()) == 0:  # which has no other thread
@@ -82,7 +82,7 @@ def test_the_caller_finishes_alone_where_the_helpers_are_gone():
 
 def test_ctrl_c_ends_a_long_prefill_after_one_pass_and_spoils_nothing(monkeypatch):
     backend, passes = running_backend(2), []
-    expected, run = backend.forward(PROMPT).copy(), backend._team.run
+    expected, run = backend.forward(PROMPT).copy(), backend._pool.run
 
     def interrupted(program, rows):
         passes.append(rows)
@@ -91,7 +91,7 @@ def test_ctrl_c_ends_a_long_prefill_after_one_pass_and_spoils_nothing(monkeypatc
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(backend._team, "run", interrupted)
+        patch.setattr(backend._pool, "run", interrupted)
         backend.forward([Span(0, 0, [1] * CONFIG.block_size)])
     signal.signal(signal.SIGINT, handler)
     assert sum(passes) <= 200
@@ -111,5 +111,5 @@ def test_a_process_that_keeps_its_back_end_exits_cleanly_without_heavy_imports()
 
 
 def test_there_are_never_more_threads_than_cores_and_a_tiny_model_gets_one():
-    assert running_backend(100_000)._team.size == 9
-    assert running_backend(None)._team.size == 1
+    assert running_backend(100_000)._pool.size == 9
+    assert running_backend(None)._pool.size == 1

@@ -1,0 +1,98 @@
+"""The steps of `decode.fused` as calls of CPU kernels, for prefill and decoding, floats and int8."""
+
+import numpy as np
+
+from slm_cli.arch.config import ModelConfig
+from slm_cli.decode import fused
+from slm_cli.decode.cpu.cache import KVCache
+from slm_cli.decode.cpu.layout import GROUP, MAX_TILE, THREAD_ROWS, Epilogue, NormKind, padded, zeros
+from slm_cli.decode.cpu.native import kernel
+from slm_cli.decode.cpu.thread_pool import Phase, Program
+from slm_cli.decode.cpu.weights import Weights
+
+
+class ForwardPass:
+    """The buffers for one pass of up to `rows` tokens, and the programs that use them.
+
+    The caller fills `tokens`, `positions` and `caches` (the address of each row's slot).
+    """
+
+    def __init__(self, config: ModelConfig, weights: Weights, cache: KVCache, threads: int) -> None:
+        self.config, self.weights, self.cache = config, weights, cache
+        self.rows = rows = min(threads, 8) * THREAD_ROWS
+        self.length = max(cache.length, min(config.block_size, 2048))  # positions that the buffers cover
+        self.tokens, self.positions, self.caches = np.zeros((3, rows), np.int64)
+        widths = fused.buffer_widths(config)
+        # Each buffer has a spare row, and the RoPE table several, because kernels read whole vectors.
+        self.buffers = {name: zeros(rows + 1, padded(width)) for name, width in widths.items()}
+        self._queries = zeros(rows + 1, config.n_head * padded(config.head_dim))
+        self._rope = fused.rope_table(config, GROUP + (self.length if config.positions == "rope" else 0))
+        widest_input = padded(max(config.n_embd, config.q_dim, config.ffn_dim))
+        for_linear = (rows + MAX_TILE) * (widest_input + 2 * GROUP)
+        for_attention = MAX_TILE * padded(self.length)
+        scratch = zeros(threads, for_linear + for_attention)
+        self._scratch = scratch, scratch.shape[1]
+        self._zeros = zeros(max(2 * widest_input, widths["qkv"], config.vocab_size) + GROUP)
+        self._eps = np.array([config.norm_eps], np.float32)
+
+    def body(self, decoding: bool) -> Program:
+        """`decoding` promises that no two rows belong to one sequence."""
+        phases = []
+        for step in fused.body(self.config):
+            match step:
+                case fused.Embed():
+                    phases.append(self._embed())
+                case fused.Linear():
+                    phases.append(self._linear(step, self.buffers[step.target]))
+                case fused.Attention():
+                    phases += self._attention(step, decoding)
+        return Program(phases)
+
+    def head(self, logits: np.ndarray) -> Program:
+        return Program([self._linear(fused.head(self.config), logits)])
+
+    def _embed(self) -> Phase:
+        table, x = self.weights.matrices["embed"], self.buffers["x"]
+        position_stride = table.width if self.config.positions == "learned" else 0  # 0 adds only zeros
+        look_up = (
+            kernel("embedding.look_up", table.format), *self._scratch, x, x.shape[1],
+            self.tokens, table.data, table.width, table.inv_factors, table.offsets,
+            self.positions, self._vector("positions"), position_stride,
+        )  # fmt: skip
+        return Phase(look_up)
+
+    def _linear(self, step: fused.Linear, target: np.ndarray) -> Phase:
+        matrix, source = self.weights.matrices[step.weight], self.buffers[step.source]
+        norm = NormKind[self.config.norm if step.norm else "none"]
+        epilogue = Epilogue["residual" if step.residual else step.activation]
+        pack_inputs = (
+            kernel("linear.pack_inputs", matrix.format == "int8"), *self._scratch, source, source.shape[1],
+            matrix.width, norm, self._vector(step.norm), self._vector(f"{step.norm}.bias"), self._eps,
+            matrix.inv_factors, matrix.offsets,
+        )  # fmt: skip
+        matmul = (
+            kernel("linear.matmul", matrix.format), *self._scratch, target, target.shape[1], matrix.data,
+            matrix.outputs, padded(matrix.width) // GROUP, self._vector(f"{step.weight}.bias"), epilogue,
+        )  # fmt: skip
+        return Phase(pack_inputs, matmul, matrix.data)
+
+    def _attention(self, step: fused.Attention, decoding: bool) -> list[Phase]:
+        config, cache = self.config, self.cache
+        qkv, attended = self.buffers["qkv"], self.buffers["attended"]
+        shared = (
+            *self._scratch, self.positions, self.caches, step.layer * cache.layer_bytes, cache.block_bytes,
+            config.n_kv_head, config.n_head // config.n_kv_head, config.head_dim, self._queries,
+        )  # fmt: skip
+        gains = [self._vector(name)[: padded(config.head_dim)] for name in (step.q_norm, step.k_norm, "")]
+        write_kv = (
+            kernel("attention.write_kv", cache.format), *shared, qkv, qkv.shape[1],
+            config.qk_norm, np.concatenate(gains), self._eps, config.positions == "rope", self._rope,
+            np.array([1 / step.scale], np.float32),
+        )  # fmt: skip
+        attend = kernel("attention.attend", cache.format), *shared, attended, attended.shape[1], step.window
+        # A thread must wait for the others' keys only if its rows can see theirs.
+        return [Phase(write_kv, attend)] if decoding else [Phase(write_kv), Phase(attend)]
+
+    def _vector(self, name: str) -> np.ndarray:
+        """Zeros stand for a bias that the model does not have."""
+        return self.weights.vectors.get(name, self._zeros)
