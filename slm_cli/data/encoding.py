@@ -31,6 +31,7 @@ SEQUENCE_GROUP = 4096
 
 _STANDARD_MESSAGE_FIELDS = ("role", "content", "reasoning_content", "weight", "instruction", "input")
 _JOB_CHARS = 1 << 18
+_REPORT_EVERY = 16  # conversations; finding the position in a file takes a system call
 _MAX_THREADS = 32  # one thread reads for all of them, and cannot feed more
 
 Job = list[str | list[str]]
@@ -133,12 +134,13 @@ class _ArrayWriter:
                     return False
                 for index, (ids, is_target) in enumerate(sequences):
                     written += len(ids)
-                    tokens.write(np.array(ids, dtype).data)
+                    tokens.write(np.fromiter(ids, dtype, len(ids)).data)
                     ends.write(written.to_bytes(8, "little"))
                     targets.write(bytes(is_target))
                     firsts.write(bytes([index == 0]))
                 counts["documents"] += 1
-                self._report(written)
+                if counts["documents"] % _REPORT_EVERY == 1:
+                    self._report(written)
         return True
 
     def _report(self, written: int) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from slm_cli.data.rows import field_name
-from slm_cli.text.chat import Message, to_json
+from slm_cli.text.chat import ROLES, Message, to_json
 
 _ROLES = {
     "human": "user",
@@ -88,6 +88,9 @@ def read_messages(value: Any, field: str) -> list[Message]:
 
 def read_message(given: Any) -> Message:
     """From OpenAI's `role` and `content` or ShareGPT's `from` and `value`. Unknown fields are passed on."""
+    is_usual = type(given) is dict and len(given) == 2 and type(given.get("content")) is str
+    if is_usual and given.get("role") in ROLES:
+        return {"role": given["role"], "content": read_text(given["content"], "content")}
     if not is_message(given):
         raise BadRow(f'write each message as {{"role": ..., "content": ...}}, not {str(given)[:80]}.')
     fields = {key: value for key, value in given.items() if value is not None}

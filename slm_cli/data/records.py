@@ -114,7 +114,7 @@ class RowReader:
             record = _example(fields)
         elif is_missing(text) or _outranks_text(fields, layout):
             is_conversation = layout.is_conversation and any(map(fields.has, _TURN_PARTS))
-            record = _preference_text(fields) or (_example(fields) if is_conversation else "")
+            record = (_preference_text(fields) or _example(fields)) if is_conversation else ""
             if not is_missing(text):
                 self.unread[self._text_field] = None
         else:
@@ -214,6 +214,8 @@ def _outranks_text(fields: _Fields, layout: _Layout) -> bool:
 
 
 def _example(fields: _Fields) -> Example:
+    if fields.values.keys() == {"messages"}:  # the usual row has nothing to join in
+        return Example(read_messages(fields.take("messages"), "messages"))
     _refuse_unsupported(fields)
     request = from_cell(fields.values.get("input")) if fields.has("chosen") else None
     if isinstance(request, dict) and "messages" in request:

@@ -190,6 +190,8 @@ class ChatTemplate:
                 f"Rename it to one of {', '.join(ROLES)}."
             )
         tags = self.reply_tags.values() if role == "assistant" else ()
+        if len(message) == 2 and not self._to_escape.search(message["content"]):  # the usual message
+            return message
         adapted = {
             key: self._escape(value, tags if key == "content" else ()) for key, value in message.items()
         }

@@ -84,6 +84,7 @@ class ReplyEncoder:
             return []
         self.template.check(Chat(chat.messages[: replies[-1]], chat.variables))
         if len(replies) > 2 and (transcript := self._single_transcript(chat, replies)):
+            # Each reply that merges with its prompt takes a sequence, and so a copy of the history.
             sequences = list(islice(self._encode(transcript), MAX_HISTORY // 2 + 1))
             if len(sequences) <= MAX_HISTORY // 2:
                 return sequences

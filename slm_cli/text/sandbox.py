@@ -39,7 +39,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     reset = _budget.set(_Budget(variables))
     try:
         template = _compile(source)
-        context = template.new_context({**template.globals, **variables}, shared=True)
+        context = Context(template.environment, {**template.globals, **variables}, None, template.blocks)
         return _concat(template.root_render_func(context))
     finally:
         _budget.reset(reset)
@@ -172,7 +172,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "+":
-            return _measured(left + right)
+            total = left + right
+            return total if type(total) is str and len(total) < _SMALL_CHARS else _measured(total)
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _MAX_NUMBER_BITS:

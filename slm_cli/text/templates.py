@@ -16,11 +16,12 @@ _TOOLS_AND_DOCUMENTS = r"""
 
 # Reasoning and tool calls are written with the tags of Hermes and Qwen, which servers know how to parse.
 _REPLY = r"""
-{%- if message['reasoning_content'] -%}
+{%- if 'reasoning_content' in message and message['reasoning_content'] -%}
 {{ '<think>\n' + message['reasoning_content'] | trim + '\n</think>\n\n' }}
 {%- endif -%}
 {{ text }}
-{%- for call in message['tool_calls'] or [] -%}
+{%- if 'tool_calls' in message and message['tool_calls'] -%}
+{%- for call in message['tool_calls'] -%}
 {%- set called = call['function'] or call -%}
 {%- if text or not loop.first -%}{{ '\n' }}{%- endif -%}
 {{ '<tool_call>\n{"name": "' + called['name'] + '", "arguments": ' }}
@@ -28,11 +29,12 @@ _REPLY = r"""
 {%- else -%}{{ called['arguments'] | tojson }}{%- endif -%}
 {{ '}\n</tool_call>' }}
 {%- endfor -%}
+{%- endif -%}
 """.strip()
 
 _TEXT_AND_NAME = r"""
 {%- set text = (message['content'] or '') | trim -%}
-{%- set name = ' (' + message['name'] + ')' if message['name'] else '' -%}
+{%- set name = ' (' + message['name'] + ')' if 'name' in message and message['name'] else '' -%}
 """.strip()
 
 
@@ -50,7 +52,7 @@ TEXT_AND_NAME
 REPLY
 {{ eos_token }}{{ '\n' }}
 {%- elif message['role'] == 'user' -%}
-{{ '### User' }}{{ name }}{{ ':\n' }}{{ text }}{{ '\n\n' }}
+{{ '### User' + name + ':\n' + text + '\n\n' }}
 {%- elif message['role'] == 'tool' -%}
 {{ '### Tool' + name + ':\n' + text + '\n\n' }}
 {%- else -%}

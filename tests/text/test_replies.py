@@ -1,6 +1,7 @@
 """The loss covers what the model must write at chat time, through a stop token, under any template."""
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -258,6 +259,6 @@ def test_cyberslm_instructions(cyberslm, extra):
 def test_text_after_a_control_token_is_encoded_as_its_library_would(metaspace):
     source = "{{ bos_token }}{% for m in messages %}{{ m.content + ' ' + eos_token }}{% endfor %}"
     ((prompt, target),) = trained(metaspace.with_settings(chat_template=source), conversation("if", "else"))
-    library = type(metaspace.library).from_str(metaspace.data.decode())
+    library = tokenizers.Tokenizer.from_str(metaspace.data.decode())
     assert prompt + target == library.encode("<s>if </s>else </s>").ids
     assert metaspace.decode(target) == "else "
