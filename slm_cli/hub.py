@@ -1,5 +1,6 @@
 """Files from the Hugging Face hub. A cached file costs no request and no import of the client."""
 
+import errno
 import logging
 import os
 import re
@@ -14,6 +15,7 @@ from slm_cli.files import read_json, user_path
 log = logging.getLogger(__name__)
 
 TIMEOUT_S = 10
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".gguf", ".json", ".model", ".pkl", ".txt")
 
@@ -82,9 +84,14 @@ def download(repo: str, filename: str) -> Path | None:
         # hf_hub_download retries for minutes without a network, so ask once first.
         client.get_hf_file_metadata(client.hf_hub_url(repo, filename), timeout=TIMEOUT_S)
         return Path(client.hf_hub_download(repo, filename))
-    except (AttributeError, ImportError, NameError, TypeError):
-        raise  # a fault of ours, not of the hub or the network
+    except (AttributeError, ImportError, MemoryError, NameError, TypeError):
+        raise  # a fault of ours or of this machine, not of the hub or the network
     except Exception as error:  # the client's HTTP library, and so its errors, differ between releases
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            raise SlmError(
+                f"Cannot store {filename} of {repo} in the Hugging Face cache ({error.strerror}). "
+                "Check free space and permissions, or set HF_HOME to another folder."
+            ) from error
         if http_status(error) != 404:
             raise SlmError(f"Cannot download {filename} of {repo}: {explain(error)}") from error
     if absent := _cache_entry(repo, ".no_exist", filename):
@@ -116,9 +123,14 @@ def explain(error: BaseException) -> str:
 
 
 def _cache_entry(repo: str, section: str, filename: str) -> Path | None:
-    """Where the client's cache keeps a file of the main branch, if it has seen the repository."""
+    """Where the client's cache keeps a file of the main branch, if it has seen the repository.
+
+    The client's `try_to_load_from_cache` reads the same, but importing it adds 0.1 s to every start, and
+    it cannot record a file as absent where a mirror's 404 does not name the commit.
+    """
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
+    chosen = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    cache = Path(chosen or Path(home, "hub")).expanduser()
     folder = cache / "--".join(["models", *repo.split("/")])
     if ".." in Path(filename).parts or Path(filename).is_absolute():
         raise SlmError(f"{repo} names the file {filename}, which lies outside it. Use another model.")

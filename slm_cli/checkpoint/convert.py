@@ -1,4 +1,4 @@
-"""`slm convert`: choose what to write, write it aside, read it back, and only then move it in place."""
+"""`slm convert`: choose what to write, write it aside, read it back, and only then move it in location."""
 
 import logging
 import os
@@ -11,18 +11,25 @@ from pathlib import Path
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.checkpoint.containers.contents import Contents
-from slm_cli.checkpoint.copying import copy_state_dict
-from slm_cli.checkpoint.export.originals import ORIGINALS, original_entries
-from slm_cli.checkpoint.history import optimizer_state
-from slm_cli.checkpoint.layouts import NATIVE
-from slm_cli.checkpoint.locate import HF_FILES, RUN_FILES, TORCH_ENDINGS, Place, locate, read_place
-from slm_cli.checkpoint.native import describe, is_native, tokenizer_tensor, write_native
-from slm_cli.checkpoint.open import Checkpoint, identify, open_checkpoint, refuse_before_download, verify
-from slm_cli.checkpoint.problems import ReadBackFailed, UnknownModel
-from slm_cli.checkpoint.values import FLOATS, cast, dtype_named, same_values
-from slm_cli.checkpoint.vocabulary import NoTokenizer
-from slm_cli.checkpoint.weights import exported
+from slm_cli.checkpoint.config import choose_family, write_config
+from slm_cli.checkpoint.containers.arrays import FLOATS, cast, dtype_named, same_values
+from slm_cli.checkpoint.containers.raw import RawCheckpoint
+from slm_cli.checkpoint.errors import NoTokenizer, ReadBackFailed, UnknownModel
+from slm_cli.checkpoint.export.state_dict import copy_state_dict
+from slm_cli.checkpoint.families import FAMILIES, NATIVE, Family
+from slm_cli.checkpoint.families.base import ScriptExport
+from slm_cli.checkpoint.locate import RUN_FILES, TORCH_ENDINGS, Location, locate
+from slm_cli.checkpoint.native import (
+    describe,
+    is_native,
+    optimizer_state,
+    tokenizer_tensor,
+    verify,
+    write_native,
+)
+from slm_cli.checkpoint.open import identify, open_checkpoint, refuse_before_download
+from slm_cli.checkpoint.tokenizer import tokenizer_entry
+from slm_cli.checkpoint.weights import Checkpoint, export_tensors
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import atomic, clear_abandoned_drafts, user_path
 from slm_cli.text.subword import SentencePiece
@@ -33,7 +40,8 @@ log = logging.getLogger(__name__)
 _CONTAINERS = dict.fromkeys(TORCH_ENDINGS, ".pt") | {".safetensors": ".safetensors", ".gguf": ".gguf"}
 _FOLDER = "no ending"
 _TARGETS = {"slm": (".safetensors", ".pt"), "hf": (_FOLDER,), "gguf": (".gguf",)}
-_TARGETS |= dict.fromkeys(ORIGINALS, (".pt",))
+_SCRIPTS = {name: family for name, family in FAMILIES.items() if family.script}
+_TARGETS |= dict.fromkeys(_SCRIPTS, (".pt",))
 _RUN_SAVES = (*RUN_FILES, "previous.safetensors", "incoming.safetensors")
 _STAGED = ".slm-new-model"
 _OLD_MODEL = (  # what a loader would prefer to the new files, or mix with them
@@ -60,28 +68,35 @@ def convert(
         clear_abandoned_drafts(folder)
     _check_outside_runs(dst)
     _check_free(dst, container == _FOLDER, force)
-    place = locate(ckpt)
-    if to or tokenizer or settings or container in (_FOLDER, ".gguf"):  # else any state dict can be copied
-        refuse_before_download(place)
-    contents = read_place(place)
-    verify(contents)
     floats = dtype_named(dtype) if dtype in FLOATS else None
-    pt_to_pt = container == ".pt" and contents.format.startswith("torch") and user_path(ckpt).is_file()
-    is_export = to or is_native(contents) or container in (_FOLDER, ".gguf")
-    if is_export or ((tokenizer or settings) and not pt_to_pt):
-        checkpoint: Checkpoint | None = identify(place, contents, settings)
+    needs_model = bool(to) or container in (_FOLDER, ".gguf")  # otherwise any state dict can be copied
+
+    location = locate(ckpt)
+    if needs_model or tokenizer or settings:
+        refuse_before_download(location, settings)
+    raw = location.read()
+    verify(raw)
+    is_pt_to_pt = container == ".pt" and raw.format.startswith("torch") and user_path(ckpt).is_file()
+    checkpoint: Checkpoint | None
+    if needs_model or is_native(raw):
+        checkpoint = identify(location, raw, settings, tokenizer)
+    elif is_pt_to_pt:
+        checkpoint = None  # it stays a file of its own program
+    elif tokenizer or settings:
+        checkpoint = identify(location, raw, settings, tokenizer)
     else:
-        checkpoint = None if pt_to_pt else _if_described(place, contents, lenient=weights_only)
-    _check_source_survives(dst, place, contents, keeps_all=weights_only or (pt_to_pt and checkpoint is None))
+        checkpoint = _if_described(location, raw, lenient=weights_only)
+    keeps_optimizer = is_pt_to_pt and checkpoint is None
+    _check_source_survives(dst, location, raw, optimizer_is_safe=keeps_optimizer or weights_only)
+
     if checkpoint is None:
         if tokenizer or settings:
             log.warning("%s stays as it was, without --tokenizer and --set. --to slm would store them.", dst)
         with atomic(dst) as draft:
-            copy_state_dict(contents, draft, container == ".pt", floats, weights_only)
+            copy_state_dict(raw, draft, container == ".pt", floats, weights_only)
         return "state dict"
-    checkpoint = replace(checkpoint, tokenizer_name=tokenizer)
     _ = checkpoint.weights  # strict, before anything is written
-    if not weights_only and optimizer_state(contents):
+    if not weights_only and optimizer_state(raw):
         log.info("The optimizer state of %s is not part of an export.", checkpoint.source)
     if container == _FOLDER:
         _write_folder(dst, checkpoint, floats)
@@ -92,8 +107,8 @@ def convert(
         with atomic(dst) as draft:
             write_gguf(draft, checkpoint, dtype)
         return "GGUF"
-    if to in ORIGINALS:
-        _write_original(dst, checkpoint, to, floats, force)
+    if to in _SCRIPTS:
+        _write_for_script(dst, checkpoint, _SCRIPTS[to], floats, force)
         return f"{to} checkpoint"
     _write_native(dst, checkpoint, container, floats)
     return "slm checkpoint"
@@ -135,25 +150,27 @@ def _check_outside_runs(dst: Path) -> None:
             )
 
 
-def _check_source_survives(dst: Path, place: Place, contents: Contents, keeps_all: bool) -> None:
+def _check_source_survives(
+    dst: Path, location: Location, raw: RawCheckpoint, optimizer_is_safe: bool
+) -> None:
     """A file may be converted in place only if that loses nothing and breaks no folder."""
-    if not (dst.is_file() and any(dst.samefile(file) for file in (contents.path, *contents.shards))):
+    if not (dst.is_file() and any(dst.samefile(file) for file in (raw.path, *raw.shards))):
         return
-    if contents.shards or (contents.path.name in HF_FILES and place.find("config.json")):
+    if raw.shards or location.is_transformers_folder:
         raise SlmError(
-            f"{dst} is part of the model in {place.folder.name}, which would break. Give another name."
+            f"{dst} is part of the model in {location.folder.name}, which would break. Give another name."
         )
-    if optimizer_state(contents) and (is_native(contents) or not keeps_all):
+    if optimizer_state(raw) and (is_native(raw) or not optimizer_is_safe):
         raise SlmError(
             f"{dst} holds optimizer state, which converting it in place would lose. Give another name."
         )
 
 
-def _if_described(place: Place, contents: Contents, lenient: bool) -> Checkpoint | None:
+def _if_described(location: Location, raw: RawCheckpoint, lenient: bool) -> Checkpoint | None:
     """The model, if the file has a config worth keeping. Otherwise it stays the state dict that it is."""
     with suppress(SlmError if lenient else UnknownModel):
-        checkpoint = identify(place, contents, None)
-        if checkpoint.vocabulary.record and checkpoint.weights:
+        checkpoint = identify(location, raw)
+        if checkpoint.their_config and checkpoint.weights:
             return checkpoint
     return None
 
@@ -169,29 +186,45 @@ def _tokenizer_if_any(checkpoint: Checkpoint) -> Tokenizer | None:
 def _write_native(dst: Path, checkpoint: Checkpoint, container: str, dtype: np.dtype | None) -> None:
     tokenizer, config = _tokenizer_if_any(checkpoint), checkpoint.config
     description = describe(config, tokenizer, checkpoint.step, checkpoint.info)
-    tensors = exported(checkpoint.weights, NATIVE, config, dtype) | tokenizer_tensor(tokenizer)
+    tensors = export_tensors(checkpoint.weights, NATIVE.layout, config, dtype) | tokenizer_tensor(tokenizer)
     with atomic(dst) as draft:
         if container == ".pt":
             from slm_cli.checkpoint.containers.torch_writer import write_torch
 
-            state = {name: plan.make() for name, plan in tensors.items()}
+            state = {name: tensor.make() for name, tensor in tensors.items()}
             write_torch(draft, {"slm": description, "model_state_dict": state})
         else:
             write_native(draft, description, tensors)
         _read_back(draft, checkpoint, config)
 
 
-def _write_original(dst: Path, checkpoint: Checkpoint, to: str, dtype: np.dtype | None, force: bool) -> None:
+def _write_for_script(
+    dst: Path, checkpoint: Checkpoint, family: Family, dtype: np.dtype | None, force: bool
+) -> None:
     from slm_cli.checkpoint.containers.torch_writer import write_torch
 
-    tokenizer = _tokenizer_if_any(checkpoint)
-    entries, config = original_entries(checkpoint, ORIGINALS[to], tokenizer, dtype)
-    beside = dst.with_suffix(".tokenizer.model")  # CyberSLM's scripts need the vocabulary as a file
+    script, layout, tokenizer = family.script, family.layout, _tokenizer_if_any(checkpoint)
+    assert script
+    _, config = choose_family(
+        checkpoint.source, checkpoint.config, [family], f"the original {family.name} code"
+    )
+    if script.fit_config:
+        config = script.fit_config(checkpoint.source, config, tokenizer)
+    tensors = export_tensors(checkpoint.weights, layout, config, dtype)
+    state = {name: tensor.make() for name, tensor in tensors.items()}
+    state.setdefault(layout.head, state[layout.embedding])  # a state dict lists a tied matrix twice
+    entries = script.entries(
+        ScriptExport(config, write_config(family, config), state, checkpoint.step or 0, checkpoint.info)
+    )
+    if tokenizer and script.ignores_other_entries:
+        entries |= tokenizer_entry(tokenizer)
     with atomic(dst) as draft:
         write_torch(draft, entries)
         _read_back(draft, checkpoint, config)
-        if to == "cyberslm" and isinstance(tokenizer, SentencePiece):
-            _check_free(beside, False, force or (beside.is_file() and beside.read_bytes() == tokenizer.data))
+        if script.needs_sentencepiece_file and isinstance(tokenizer, SentencePiece):
+            beside = dst.with_suffix(".tokenizer.model")
+            is_there_already = beside.is_file() and beside.read_bytes() == tokenizer.data
+            _check_free(beside, as_folder=False, force=force or is_there_already)
             with atomic(beside) as file:
                 file.write_bytes(tokenizer.data)
             log.info("Its tokenizer is in %s.", beside)
@@ -222,7 +255,9 @@ def _replace_model(folder: Path, new: Path) -> None:
 def _read_back(path: Path, source: Checkpoint, config: ModelConfig) -> None:
     """Open the new file as any user would."""
     written = open_checkpoint(path)
-    unused = ("dropout", "residual_init", *["rope_theta"] * (config.positions != "rope"))
+    unused = ["dropout", "residual_init"]  # settings that leave the function as it is, and need not be kept
+    if config.positions != "rope":
+        unused.append("rope_theta")
     if replace(written.config, **{name: getattr(config, name) for name in unused}) != config:
         raise ReadBackFailed(path, "the config")
     for name, array in source.weights.items():

@@ -4,13 +4,15 @@ import logging
 import re
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from slm_cli import hub
-from slm_cli.checkpoint.containers.contents import Contents
+from slm_cli.checkpoint.containers.raw import RawCheckpoint
 from slm_cli.checkpoint.containers.safetensors import read_safetensors
 from slm_cli.checkpoint.containers.torch_files import LEGACY_MAGIC, read_torch
-from slm_cli.checkpoint.problems import DamagedCheckpoint, listed
+from slm_cli.checkpoint.errors import DamagedCheckpoint, listed
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import read_json, user_path
 from slm_cli.hub import ModelFolder
@@ -19,7 +21,7 @@ log = logging.getLogger(__name__)
 
 TORCH_ENDINGS = (".pt", ".pth", ".ckpt")
 RUN_FILES = ("best.safetensors", "latest.safetensors")
-HF_FILES = (
+_HF_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -27,14 +29,14 @@ HF_FILES = (
 )
 _FOLDER_FILES = (
     *RUN_FILES,
-    *HF_FILES,
+    *_HF_FILES,
     *("model.pt", "best.pt", "best/model.pt", "latest/model.pt", "ckpt.pt"),  # CyberSLM, nanoGPT, llama2.c
 )
 _LLAMA2C_EXPORT = (
     "a model exported for llama2.c's run.c, which slm does not open. Give the ckpt.pt or other .pt file "
     "that it was made from"
 )
-_IMPOSTORS = {
+_IMPOSTORS = {  # what a file that is no checkpoint may be, by how it starts
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`",
     rb"(\xef\xbb\xbf)?\s*<[!?a-z]": "an HTML page, not a checkpoint. Download the raw file",
     rb"24ka": _LLAMA2C_EXPORT,
@@ -46,29 +48,49 @@ _IMPOSTORS = {
 
 
 @dataclass(frozen=True)
-class Place:
-    """A checkpoint's folder or hub repository."""
+class Location:
+    """Where a checkpoint is."""
 
-    name: str  # as messages show it
     folder: ModelFolder
-    file: Path | None = None  # the weights, if the user named them or the folder has some
+    file: Path | None = None  # the weights or their index; None on the hub, and in a folder that has none
 
-    def find(self, name: str) -> Path | None:
-        return self.folder.find(name)
+    @property
+    def name(self) -> str:
+        """As messages show it."""
+        return str(self.file) if self.file else self.folder.name
+
+    @cached_property
+    def transformers_config(self) -> dict[str, Any] | None:
+        config = self.folder.read_json("config.json")
+        return config if "model_type" in config else None
+
+    @property
+    def is_transformers_folder(self) -> bool:
+        return bool(self.file and self.file.name in _HF_FILES and self.folder.find("config.json"))
+
+    def read(self) -> RawCheckpoint:
+        """Map the weights, having fetched them if they are on the hub."""
+        path = self.file or next(filter(None, map(self.folder.find, _HF_FILES)), None)
+        if path is None:
+            raise SlmError(
+                f"{self.name} holds no checkpoint (such as best.safetensors, model.safetensors or a .pt "
+                "file). Check the name; a run has one after its first save."
+            )
+        return _read_shards(path, self.folder) if path.name.endswith(".index.json") else read_file(path)
 
 
-def locate(ckpt: str | Path) -> Place:
+def locate(ckpt: str | Path) -> Location:
     if not ckpt:  # an unset shell variable, which Path would take for the working directory
         raise UsageError("The checkpoint's name is empty. Give a run folder, a file or a hub id.")
     path = user_path(ckpt)
     if path.is_dir():
         path = _weights_in(path) or path
     if path.is_dir():
-        return Place(str(path), ModelFolder.local(path))
+        return Location(ModelFolder.local(path))
     if path.is_file():
-        return Place(str(path), ModelFolder.local(path.parent), path)
+        return Location(ModelFolder.local(path.parent), path)
     if repository := hub.open_repository(str(ckpt), "config.json"):
-        return Place(repository.name, repository)
+        return Location(repository)
     raise SlmError(
         f"{ckpt}: no such file or folder. Give a run folder, a checkpoint file, "
         "a Hugging Face folder or a hub id such as openai-community/gpt2."
@@ -76,6 +98,7 @@ def locate(ckpt: str | Path) -> Place:
 
 
 def holds_weights(name: str | Path) -> bool:
+    """Whether a name given for a tokenizer is that of a local checkpoint."""
     path = user_path(name)
     if str(name).lower() in ("", "gpt2", "bytes"):
         return False
@@ -104,6 +127,7 @@ def _first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
 def _weights_in(folder: Path) -> Path | None:
     if found := _first_file(folder, _FOLDER_FILES) or _newest_trainer_save(folder):
         return found
+    # CyberSLM pads its step numbers, so they sort as text.
     if steps := sorted(folder.glob("ckpt_step_*.pt")) or sorted(folder.glob("step_*/model.pt")):
         return steps[-1]
     files = sorted(
@@ -121,7 +145,7 @@ def _newest_trainer_save(folder: Path) -> Path | None:
     saves = {}
     for save in folder.glob("checkpoint-*"):
         if (step := re.fullmatch(r"checkpoint-(\d+)", save.name)) and (
-            weights := _first_file(save, HF_FILES)
+            weights := _first_file(save, _HF_FILES)
         ):
             saves[int(step[1])] = weights
     if not saves:
@@ -131,17 +155,7 @@ def _newest_trainer_save(folder: Path) -> Path | None:
     return newest
 
 
-def read_place(place: Place) -> Contents:
-    path = place.file or next(filter(None, map(place.find, HF_FILES)), None)
-    if path is None:
-        raise SlmError(
-            f"{place.name} holds no checkpoint (such as best.safetensors, model.safetensors or a .pt file). "
-            "Check the name; a run has one after its first save."
-        )
-    return _read_shards(path, place) if path.name.endswith(".index.json") else read_file(path)
-
-
-def read_file(path: Path) -> Contents:
+def read_file(path: Path) -> RawCheckpoint:
     with path.open("rb") as file:
         start = file.read(256)
     if not start:
@@ -167,13 +181,13 @@ def _is_llama2c_version_0(start: bytes, file_size: int) -> bool:
     return width % heads == 0 and heads % kv_heads == 0 and file_size % 4 == 0
 
 
-def _read_shards(index: Path, place: Place) -> Contents:
+def _read_shards(index: Path, folder: ModelFolder) -> RawCheckpoint:
     files = read_json(index).get("weight_map")
     if not (files and isinstance(files, dict) and all(isinstance(name, str) for name in files.values())):
         raise DamagedCheckpoint(index, "it has no weight_map of tensors to files")
-    whole = Contents(index, "sharded", {})
+    whole = RawCheckpoint(index, "sharded", {})
     for name in sorted(set(files.values())):
-        path = place.find(name) if name.isprintable() and name == Path(name).name else None
+        path = folder.find(name) if name.isprintable() and name == Path(name).name else None
         if path is None:
             raise SlmError(f"{index} names the shard {name}, which is not beside it. Download it too.")
         shard = read_file(path)

@@ -10,24 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from slm_cli.arch.config import parse_settings
+from slm_cli.arch import zoo
 from slm_cli.arch.tensors import parameters_by_component
-from slm_cli.arch.zoo import family
-from slm_cli.checkpoint.containers.contents import Contents
-from slm_cli.checkpoint.containers.mapped import release
+from slm_cli.checkpoint.containers.arrays import max_abs, release, storage_key
 from slm_cli.checkpoint.containers.pickles import unsafe_entries
-from slm_cli.checkpoint.history import history, losses, optimizer_state
-from slm_cli.checkpoint.infer import infer_config
-from slm_cli.checkpoint.layouts import NATIVE
-from slm_cli.checkpoint.locate import Place, locate, read_place
-from slm_cli.checkpoint.native import STATE, TOKENIZER_DATA, is_native
-from slm_cli.checkpoint.open import Checkpoint, identify, open_tokenizer, verify
-from slm_cli.checkpoint.problems import listed
-from slm_cli.checkpoint.recognise import is_buffer, recognise, unwrapped, wrappers
-from slm_cli.checkpoint.stated import hf_settings
-from slm_cli.checkpoint.values import identity, peak
+from slm_cli.checkpoint.containers.raw import (
+    LOSS_KEYS,
+    RawCheckpoint,
+    numbers_in,
+    strip_wrappers,
+    wrapper_prefixes,
+)
+from slm_cli.checkpoint.errors import listed
+from slm_cli.checkpoint.locate import Location, locate
+from slm_cli.checkpoint.native import STATE, TOKENIZER_DATA, is_native, optimizer_state, verify
+from slm_cli.checkpoint.open import config_without_weights, identify, training_progress
+from slm_cli.checkpoint.recognise import is_buffer, match_family
+from slm_cli.checkpoint.weights import Checkpoint
 from slm_cli.errors import SlmError
-from slm_cli.files import read_json
 from slm_cli.numbers import short_bytes
 from slm_cli.settings import ConfigError
 
@@ -35,7 +35,8 @@ log = logging.getLogger(__name__)
 
 Settings = Mapping[str, object] | None
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # stored, but not parameters
-_FP16_OVERFLOW = 65520
+_FP16_OVERFLOW = 65520  # the least value that rounds to Inf
+_CHUNK_VALUES = 1 << 16
 
 
 @dataclass
@@ -70,48 +71,43 @@ def inspect_checkpoint(
     check: bool = False,
 ) -> Report:
     """`tensors` and `check` read every weight. Raises only if the container itself cannot be read."""
-    place = locate(ckpt)
-    contents = read_place(place)
-    report = _container_facts(place, contents)
+    location = locate(ckpt)
+    raw = location.read()
+    report = _container_facts(location, raw)
     if check:
-        _read_everything(report, contents)
-    with _noting(report.problems):
-        if not is_native(contents):
-            with _noting([]):  # identify says the same, or better
-                report.layout = report.architecture = recognise(contents).layout.name
-        _add_model(report, identify(place, contents, settings), tokenizer)
+        _read_everything(report, raw)
+    with _collecting_errors(report.problems):
+        if not is_native(raw):
+            with _collecting_errors([]):  # identify says the same, or better
+                report.layout = report.architecture = match_family(raw, location).family.name
+        checkpoint = identify(location, raw, settings, tokenizer)
+        _add_model(report, checkpoint)
+        if is_native(raw):
+            report.architecture = zoo.family(checkpoint.config) or "custom"
     if tensors:
         report.tensors = [
             {
                 "name": name,
                 "shape": list(array.shape),
                 "dtype": array.dtype.name,
-                **_released(_statistics, array),
+                **_measure_and_release(_statistics, array),
             }
-            for name, array in contents.tensors.items()
+            for name, array in raw.tensors.items()
         ]
     return report
 
 
 def count_checkpoint(ckpt: str, settings: Settings = None) -> dict[str, int]:
     """Parameters by component: of the config, whether or not it loads, or else of the tensors."""
-    place = locate(ckpt)
-    if (
-        place.file is None
-        and (path := place.find("config.json"))
-        and "model_type" in (stored := read_json(path))
-    ):
-        with _noting([]):  # a hub model is counted without downloading its weights
-            stated = hf_settings(str(path), stored)
-            config = infer_config(
-                place.name, stated.layout, {}, stated.settings, parse_settings(settings or {})
-            )
+    location = locate(ckpt)
+    with _collecting_errors([]):  # a hub model of a known family is counted without downloading its weights
+        if config := config_without_weights(location, settings):
             return parameters_by_component(config)
-    contents = read_place(place)
+    raw = location.read()
     problems: list[str] = []
-    components = _stored_components(contents)
-    with _noting(problems):
-        checkpoint = identify(place, contents, settings)
+    components = _stored_components(raw)
+    with _collecting_errors(problems):
+        checkpoint = identify(location, raw, settings)
         components = parameters_by_component(checkpoint.config)
         _ = checkpoint.weights
     for problem in problems:
@@ -120,7 +116,7 @@ def count_checkpoint(ckpt: str, settings: Settings = None) -> dict[str, int]:
 
 
 @contextmanager
-def _noting(problems: list[str]) -> Iterator[None]:
+def _collecting_errors(problems: list[str]) -> Iterator[None]:
     try:
         yield
     except ConfigError:  # a mistyped --set is no problem of the file's
@@ -129,105 +125,110 @@ def _noting(problems: list[str]) -> Iterator[None]:
         problems.append(str(error))
 
 
-def _released(measure: Callable[[np.ndarray], Any], array: np.ndarray) -> Any:
+def _measure_and_release(measure: Callable[[np.ndarray], Any], array: np.ndarray) -> Any:
     result = measure(array)
     release(array)
     return result
 
 
-def _read_everything(report: Report, contents: Contents) -> None:
-    with _noting(report.problems):
-        verify(contents)
-    peaks = {name: _released(peak, array) for name, array in contents.tensors.items() if not is_buffer(name)}
-    if poisoned := [name for name, value in peaks.items() if not math.isfinite(value)]:
-        report.problems.append(f"NaN or Inf in {listed(poisoned, 100)}. Use an earlier checkpoint.")
-    if large := [name for name in _weights(contents) if _FP16_OVERFLOW <= peaks[name] < math.inf]:
+def _read_everything(report: Report, raw: RawCheckpoint) -> None:
+    with _collecting_errors(report.problems):
+        verify(raw)
+    peaks = {
+        name: _measure_and_release(max_abs, array)
+        for name, array in raw.tensors.items()
+        if not is_buffer(name)
+    }
+    if not_finite := [name for name, value in peaks.items() if not math.isfinite(value)]:
+        report.problems.append(f"NaN or Inf in {listed(not_finite, 100)}. Use an earlier checkpoint.")
+    if large := [name for name in _weights(raw) if _FP16_OVERFLOW <= peaks[name] < math.inf]:
         report.notes.append(
             f"Values in {listed(large, 100)} overflow fp16. Convert with --dtype bf16 or fp32."
         )
     report.damaged = bool(report.problems)
 
 
-def _container_facts(place: Place, contents: Contents) -> Report:
-    report = Report(str(contents.path), contents.format, prefixes=wrappers(contents.tensors))
-    report.components = _stored_components(contents)
+def _container_facts(location: Location, raw: RawCheckpoint) -> Report:
+    report = Report(str(raw.path), raw.format, prefixes=wrapper_prefixes(raw.tensors))
+    report.components = _stored_components(raw)
     report.parameters = sum(report.components.values())
-    weights = _weights(contents)
+    weights = _weights(raw)
     report.dtypes = dict(Counter(array.dtype.name for array in weights.values()))
     names = defaultdict(list)
     for name, array in weights.items():
-        names[identity(array)].append(name)
+        names[storage_key(array)].append(name)
     report.tied = [group for group in names.values() if len(group) > 1]
-    report.step, report.losses = history(contents, place)
-    if contents.location and not is_native(contents):
-        report.entries = [str(key) for key in contents.entries if key != contents.location[0]]
-    if state := optimizer_state(contents):
+    report.step, report.losses = training_progress(raw, location)
+    if raw.state_dict_path and not is_native(raw):
+        report.entries = [str(key) for key in raw.entries if key != raw.state_dict_path[0]]
+    if state := optimizer_state(raw):
         report.optimizer = f"{len(state):,} tensors, {short_bytes(sum(array.nbytes for array in state))}"
-    elif place.file and place.find("optimizer.pt"):
+    elif location.file and location.folder.find("optimizer.pt"):
         report.optimizer = "in optimizer.pt"
     if report.prefixes:
-        report.notes.append(f"slm ignores the prefixes; `slm convert {place.name} clean.pt` strips them.")
-    if unsafe := [f"{where} ({name})" for where, name in unsafe_entries(contents.entries)]:
+        report.notes.append(f"slm ignores the prefixes; `slm convert {location.name} clean.pt` strips them.")
+    if unsafe := [f"{where} ({name})" for where, name in unsafe_entries(raw.entries)]:
         report.notes.append(
             f"Never imported or run: {listed(unsafe)}. "
-            f"`slm convert {place.name} clean.pt --weights-only` leaves them out."
+            f"`slm convert {location.name} clean.pt --weights-only` leaves them out."
         )
     return report
 
 
-def _weights(contents: Contents) -> dict[str, np.ndarray]:
-    extras = (STATE, TOKENIZER_DATA) if is_native(contents) else ()
+def _weights(raw: RawCheckpoint) -> dict[str, np.ndarray]:
+    extras = (STATE, TOKENIZER_DATA) if is_native(raw) else ()
     return {
         name: array
-        for name, array in contents.tensors.items()
+        for name, array in raw.tensors.items()
         if array.size and not is_buffer(name) and not name.startswith(extras)
     }
 
 
-def _stored_components(contents: Contents) -> dict[str, int]:
+def _stored_components(raw: RawCheckpoint) -> dict[str, int]:
     """For any state dict: by the first part of each name that tells them apart, tied tensors once."""
-    once = {
-        identity(array): (unwrapped(name), array.size)
-        for name, array in reversed(_weights(contents).items())
-        if not name.endswith(_STATISTICS)
-    }
-    paths = [(name.split("."), size) for name, size in reversed(once.values())]
-    depth = 1 + (len({path[0] for path, _ in paths}) == 1)
+    by_storage: dict[object, tuple[list[str], int]] = {}
+    for name, array in _weights(raw).items():
+        if not name.endswith(_STATISTICS):
+            by_storage.setdefault(storage_key(array), (strip_wrappers(name).split("."), array.size))
+    have_one_root = len({parts[0] for parts, _ in by_storage.values()}) == 1
+    depth = 2 if have_one_root else 1
     counts: Counter[str] = Counter()
-    for path, size in paths:
-        counts[".".join(path[:depth])] += size
+    for parts, size in by_storage.values():
+        counts[".".join(parts[:depth])] += size
     return dict(counts)
 
 
-def _add_model(report: Report, checkpoint: Checkpoint, given: str | None) -> None:
-    config, layout = checkpoint.config, checkpoint.layout
-    report.layout = layout.name
-    report.architecture = (family(config) or "custom") if layout is NATIVE else layout.name
+def _add_model(report: Report, checkpoint: Checkpoint) -> None:
+    config, layout = checkpoint.config, checkpoint.family.layout
+    report.layout = report.architecture = checkpoint.family.name
     report.config, report.step = asdict(config), checkpoint.step
     report.components = parameters_by_component(config)
     report.parameters = sum(report.components.values())
-    report.prefixes += [checkpoint.prefix] * bool(checkpoint.prefix)
-    report.losses = losses(checkpoint.info)
+    if checkpoint.prefix:
+        report.prefixes.append(checkpoint.prefix)
+    report.losses = numbers_in(checkpoint.info, LOSS_KEYS)
     if config.tied and not report.tied:
-        report.tied = [[*layout.theirs("embed.weight"), *layout.theirs("head.weight")]]
-    with _noting(report.problems):
+        report.tied = [[layout.embedding, layout.head]]
+    with _collecting_errors(report.problems):
         _ = checkpoint.weights
-    with _noting(report.problems):
-        tokenizer = checkpoint.vocabulary.resolve(open_tokenizer(given) if given else None)
-        report.tokenizer = tokenizer.describe() | {"embedded": checkpoint.vocabulary.inside is not None}
+    with _collecting_errors(report.problems):
+        is_embedded = checkpoint.embedded_tokenizer is not None
+        report.tokenizer = checkpoint.tokenizer.describe() | {"embedded": is_embedded}
 
 
 def _statistics(array: np.ndarray) -> dict[str, float | None]:
-    """In pieces, so that memory stays small. What is not finite is null, as JSON needs."""
-    flat, total, squares, low, high = array.ravel(order="K"), 0.0, 0.0, math.inf, -math.inf
+    """Summed in fp64 chunks, so that memory stays small. What is not finite is null, as JSON needs."""
+    if array.dtype.kind == "c" or not array.size:
+        return dict.fromkeys(("mean", "std", "min", "max"))
+    flat = array.ravel(order="K")
+    total, total_of_squares, low, high = 0.0, 0.0, math.inf, -math.inf
     with np.errstate(all="ignore"):
-        for start in range(0, 0 if array.dtype.kind == "c" else flat.size, 1 << 16):
-            piece = flat[start : start + (1 << 16)].astype(np.float64)
-            total, squares = total + piece.sum(), squares + np.einsum("i,i", piece, piece)
-            low, high = np.minimum(low, piece.min()), np.maximum(high, piece.max())
-        mean = np.float64(total) / flat.size
-        found = {"mean": mean, "std": np.sqrt(np.maximum(np.float64(squares) / flat.size - mean**2, 0))}
-    return {
-        name: float(value) if math.isfinite(value) else None
-        for name, value in (found | {"min": low, "max": high}).items()
-    }
+        for start in range(0, flat.size, _CHUNK_VALUES):
+            chunk = flat[start : start + _CHUNK_VALUES].astype(np.float64)
+            total += chunk.sum()
+            total_of_squares += np.einsum("i,i", chunk, chunk)
+            low, high = np.minimum(low, chunk.min()), np.maximum(high, chunk.max())
+        mean = total / flat.size
+        variance = np.maximum(total_of_squares / flat.size - mean**2, 0)
+    found = {"mean": mean, "std": np.sqrt(variance), "min": low, "max": high}
+    return {name: float(value) if math.isfinite(value) else None for name, value in found.items()}

@@ -1,128 +1,116 @@
-"""Tensors through a layout, in both directions: split or join, transpose, reorder rotary rows."""
+"""An opened checkpoint, and its tensors through a layout in both directions: fuse, transpose, permute."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import TensorSpec, count_parameters, tensor_table
-from slm_cli.checkpoint.containers.mapped import release
-from slm_cli.checkpoint.layouts import Layout
-from slm_cli.checkpoint.problems import MAX_PARAMETERS, listed
-from slm_cli.checkpoint.values import FLOATS, Planned, cast, contiguous, is_finite, is_float
+from slm_cli.checkpoint.containers.arrays import (
+    FLOATS,
+    LazyTensor,
+    cast,
+    contiguous,
+    is_finite,
+    is_float,
+    release,
+)
+from slm_cli.checkpoint.errors import NoTokenizer, listed
+from slm_cli.checkpoint.families.base import Family, Layout, Tensors, TheirConfig
 from slm_cli.errors import SlmError
 from slm_cli.numbers import short_count
+from slm_cli.text.tokenizer import Tokenizer
+
+MAX_PARAMETERS = 20_000_000_000
 
 
 @dataclass(frozen=True)
-class Piece:
+class Checkpoint:
+    """A model from any file: `config`, `weights` and `tokenizer`."""
+
+    source: str  # as messages name it
+    family: Family
+    config: ModelConfig
+    tensors: Tensors  # as stored, under the family's names
+    step: int | None
+    info: dict[str, Any]  # train_loss, val_loss and, from our own runs, more
+    state: Tensors = field(default_factory=dict)  # what one of our runs needs to resume
+    embedded_tokenizer: Tokenizer | None = None
+    tokenizer_name: str | None = None  # as given with --tokenizer
+    find_tokenizer: Callable[[str | None], Tokenizer] | None = None  # checks that one, or looks for one
+    their_config: TheirConfig = field(default_factory=dict)  # of another program's file, if it has one
+    prefix: str = ""  # what the model was called inside a larger module
+
+    @cached_property
+    def weights(self) -> "Weights":
+        """Under the names of `arch.tensors`. Asking for one that holds NaN or Inf raises."""
+        check_tensors(self.source, self.family, self.config, self.tensors)
+        return Weights(self.source, self.family.layout, self.config, self.tensors)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Loaded at first use, since counting parameters needs none."""
+        tokenizer = (
+            self.find_tokenizer(self.tokenizer_name) if self.find_tokenizer else self.embedded_tokenizer
+        )
+        if tokenizer is None:
+            raise NoTokenizer(f"{self.source} holds no tokenizer. Add one with `slm convert --tokenizer`.")
+        return tokenizer
+
+
+@dataclass(frozen=True)
+class _Part:
     """One of their tensors, as some rows of one of ours."""
 
     name: str
     rows: slice
     shape: tuple[int, ...]  # as they store it
     transposed: bool
-    rotary: int  # the head size if its rows are interleaved, else 0
+    interleaved_head_dim: int | None  # if its rows are in the interleaved order of RoPE
+
+    def to_ours(self, array: np.ndarray) -> np.ndarray:
+        array = array.T if self.transposed else array
+        head_dim = self.interleaved_head_dim
+        return _permute_heads(array, head_dim // 2, 2) if head_dim else array
+
+    def to_theirs(self, array: np.ndarray) -> np.ndarray:
+        if head_dim := self.interleaved_head_dim:
+            array = _permute_heads(array, 2, head_dim // 2)
+        return array.T if self.transposed else array
 
 
-def pieces_by_tensor(layout: Layout, config: ModelConfig) -> dict[str, list[Piece]]:
-    return {name: list(_pieces(layout, config, name, spec)) for name, spec in tensor_table(config).items()}
+def _permute_heads(array: np.ndarray, outer: int, inner: int) -> np.ndarray:
+    """Transpose each head's rows as an [outer, inner] grid, between interleaved and half-split RoPE."""
+    by_head = array.reshape(-1, outer, inner, *array.shape[1:])
+    return by_head.swapaxes(1, 2).reshape(array.shape)
 
 
-def _pieces(layout: Layout, config: ModelConfig, ours: str, spec: TensorSpec) -> Iterator[Piece]:
-    names = layout.theirs(ours)
-    sizes = spec.parts if len(names) > 1 else spec.shape[:1]
-    if len(names) != len(sizes):
-        raise SlmError(f"A {layout.name} model has no place for {ours} with these settings. Check --set.")
+def _parts_by_tensor(layout: Layout, config: ModelConfig) -> dict[str, list[_Part]]:
+    """An empty list means that the layout has no place for that tensor."""
+    return {name: _parts(layout, config, name, spec) for name, spec in tensor_table(config).items()}
+
+
+def _parts(layout: Layout, config: ModelConfig, ours: str, spec: TensorSpec) -> list[_Part]:
+    names = layout.names(ours)
+    row_counts = spec.parts if len(names) > 1 else spec.shape[:1]
+    if len(names) != len(row_counts):
+        return []
     transposed = layout.transposed and spec.role in ("matrix", "residual")
-    start = 0
-    for index, (name, size) in enumerate(zip(names, sizes, strict=True)):
-        shape = (size, *spec.shape[1:])
-        rotary = config.head_dim if layout.interleaved and ".qkv." in ours and index < 2 else 0
-        yield Piece(
-            name, slice(start, start := start + size), shape[:: -1 if transposed else 1], transposed, rotary
-        )
-
-
-def _rearranged(array: np.ndarray, piece: Piece, *, importing: bool) -> np.ndarray:
-    if piece.rotary:
-        pairs = (piece.rotary // 2, 2) if importing else (2, piece.rotary // 2)
-        return array.reshape(-1, *pairs, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
-    return array.T if piece.transposed else array
-
-
-def _mismatches(layout: Layout, config: ModelConfig, tensors: Mapping[str, np.ndarray]) -> list[str]:
-    """How `tensors` differ from what `config` needs. Empty if they are exactly that."""
-    shapes = {
-        piece.name: piece.shape for pieces in pieces_by_tensor(layout, config).values() for piece in pieces
-    }
-    shared = [(name, tensors[name]) for name in shapes if name in tensors]
-    found = {
-        "missing": [name for name in shapes if name not in tensors],
-        "unexpected": [name for name in tensors if name not in shapes],
-        "wrong shape": [
-            f"{name} is {list(array.shape)} instead of {list(shapes[name])}"
-            for name, array in shared
-            if array.shape != shapes[name]
-        ],
-        "quantised or not floating-point": [
-            f"{name} ({array.dtype})"
-            for name, array in shared
-            if not is_float(array.dtype) or array.itemsize < 2
-        ],
-    }
-    return [f"{kind}: {listed(names)}" for kind, names in found.items() if names]
-
-
-class Weights(Mapping[str, np.ndarray]):
-    """Stored tensors under our names, as views (perhaps unaligned) where possible. Each must be finite."""
-
-    def __init__(
-        self, source: str, layout: Layout, config: ModelConfig, tensors: Mapping[str, np.ndarray]
-    ) -> None:
-        self._source, self._tensors = source, tensors
-        self._pieces = pieces_by_tensor(layout, config)
-        self._finite: set[str] = set()
-
-    def dtype(self, name: str) -> np.dtype:
-        """As stored, or fp32 if it is stored as fp64 or its pieces disagree."""
-        first, *others = {self._tensors[piece.name].dtype for piece in self._pieces[name]}
-        return first if first.name in FLOATS.values() and not others else np.dtype("float32")
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        pieces, dtype = self._pieces[name], self.dtype(name)
-        parts = [_rearranged(self._checked(piece.name, dtype), piece, importing=True) for piece in pieces]
-        if len(parts) == 1:
-            return parts[0]
-        array = np.concatenate(parts)
-        self.release(name)
-        return array
-
-    def release(self, name: str) -> None:
-        """Give back the file's pages of a tensor that has been copied. Its arrays stay readable."""
-        for piece in self._pieces[name]:
-            release(self._tensors[piece.name])
-
-    def _checked(self, stored: str, dtype: np.dtype) -> np.ndarray:
-        array = self._tensors[stored]
-        if stored not in self._finite and not is_finite(array):
-            raise SlmError(
-                f"{self._source}: tensor {stored} holds NaN or Inf. Use an earlier checkpoint; "
-                "`slm inspect-ckpt --verify` lists every such tensor."
+    parts, start = [], 0
+    for index, (name, rows) in enumerate(zip(names, row_counts, strict=True)):
+        shape = (rows, *spec.shape[1:])
+        is_query_or_key = ".qkv." in ours and index < 2
+        head_dim = config.head_dim if layout.interleaved_rope and is_query_or_key else None
+        parts.append(
+            _Part(
+                name, slice(start, start + rows), shape[::-1] if transposed else shape, transposed, head_dim
             )
-        self._finite.add(stored)
-        return cast(stored, array, dtype)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._pieces
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._pieces)
-
-    def __len__(self) -> int:
-        return len(self._pieces)
+        )
+        start += rows
+    return parts
 
 
 def check_size(source: str, config: ModelConfig) -> None:
@@ -133,42 +121,110 @@ def check_size(source: str, config: ModelConfig) -> None:
         )
 
 
-def checked_weights(
-    source: str, layout: Layout, config: ModelConfig, tensors: Mapping[str, np.ndarray]
-) -> Weights:
+def check_tensors(source: str, family: Family, config: ModelConfig, tensors: Tensors) -> None:
     """Loading is strict: no tensor is missing, left over or misshapen."""
     check_size(source, config)
-    if found := _mismatches(layout, config, tensors):
+    shapes: dict[str, tuple[int, ...]] = {}
+    for ours, parts in _parts_by_tensor(family.layout, config).items():
+        if not parts:
+            raise SlmError(f"A {family.name} model has no place for {ours} with these settings. Check --set.")
+        shapes |= {part.name: part.shape for part in parts}
+    present = [(name, tensors[name]) for name in shapes if name in tensors]
+    faults = {
+        "missing": [name for name in shapes if name not in tensors],
+        "unexpected": [name for name in tensors if name not in shapes],
+        "wrong shape": [
+            f"{name} is {list(array.shape)} instead of {list(shapes[name])}"
+            for name, array in present
+            if array.shape != shapes[name]
+        ],
+        "quantised or not floating-point": [
+            f"{name} ({array.dtype})"
+            for name, array in present
+            if not is_float(array.dtype) or array.itemsize < 2
+        ],
+    }
+    if found := [f"{kind}: {listed(names)}" for kind, names in faults.items() if names]:
         raise SlmError(
-            f"The tensors of {source} are not those of its {layout.name} config ({'; '.join(found)}). "
+            f"The tensors of {source} are not those of its {family.name} config ({'; '.join(found)}). "
             "Use a complete checkpoint, or correct the config with --set model.KEY=VALUE."
         )
-    return Weights(source, layout, config, tensors)
 
 
-def exported(
+class Weights(Mapping[str, np.ndarray]):
+    """Stored tensors under our names, as views (perhaps unaligned) where possible. Each must be finite."""
+
+    def __init__(self, source: str, layout: Layout, config: ModelConfig, tensors: Tensors) -> None:
+        self._source, self._tensors = source, tensors
+        self._parts = _parts_by_tensor(layout, config)
+        self._known_finite: set[str] = set()
+
+    def dtype(self, name: str) -> np.dtype:
+        """As stored, or fp32 if it is stored as fp64 or its parts disagree."""
+        first, *others = {self._tensors[part.name].dtype for part in self._parts[name]}
+        return first if first.name in FLOATS.values() and not others else np.dtype("float32")
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        dtype = self.dtype(name)
+        arrays = [part.to_ours(self._checked(part.name, dtype)) for part in self._parts[name]]
+        if len(arrays) == 1:
+            return arrays[0]
+        fused = np.concatenate(arrays)
+        self.release(name)
+        return fused
+
+    def release(self, name: str) -> None:
+        """Give back the file's pages of a tensor that has been copied. Its arrays stay readable."""
+        for part in self._parts[name]:
+            release(self._tensors[part.name])
+
+    def _checked(self, stored: str, dtype: np.dtype) -> np.ndarray:
+        array = self._tensors[stored]
+        if stored not in self._known_finite and not is_finite(array):
+            raise SlmError(
+                f"{self._source}: tensor {stored} holds NaN or Inf. Use an earlier checkpoint; "
+                "`slm inspect-ckpt --verify` lists every such tensor."
+            )
+        self._known_finite.add(stored)
+        return cast(stored, array, dtype)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+
+def export_tensors(
     weights: Weights, layout: Layout, config: ModelConfig, dtype: np.dtype | None
-) -> dict[str, Planned]:
+) -> dict[str, LazyTensor]:
     """Their tensors. `config` may add zero biases, add the embedding as a head, or drop padding rows."""
-    last: dict[str, np.ndarray] = {}  # the pieces of a fused tensor come in a row
+    latest: dict[str, np.ndarray] = {}  # a fused tensor is built once for its parts, which come in a row
 
-    def make(ours: str, piece: Piece, target: np.dtype) -> np.ndarray:
+    def make(ours: str, part: _Part, target: np.dtype) -> np.ndarray:
         if ours not in weights:
-            return np.zeros(piece.shape, target)
-        if ours not in last:
-            last.clear()
-            last[ours] = weights[ours]
-        rows = _rearranged(last[ours][piece.rows], piece, importing=False)
-        result = cast(piece.name, contiguous(rows), target)
+            return np.zeros(part.shape, target)
+        if ours not in latest:
+            latest.clear()
+            latest[ours] = weights[ours]
+        rows = part.to_theirs(latest[ours][part.rows])
+        result = cast(part.name, contiguous(rows), target)
         if not np.may_share_memory(result, rows):
             weights.release(ours)
         return result
 
-    plans: dict[str, Planned] = {}
-    for name, pieces in pieces_by_tensor(layout, config).items():
+    tensors: dict[str, LazyTensor] = {}
+    for name, parts in _parts_by_tensor(layout, config).items():
+        if not parts:
+            raise SlmError(
+                f"This format has no place for {name}. Write a .safetensors or .pt file without --to."
+            )
         ours = "embed.weight" if name == "head.weight" and name not in weights else name
-        target = dtype if dtype is not None else weights.dtype(ours if ours in weights else "embed.weight")
-        plans |= {
-            piece.name: Planned(piece.shape, target, partial(make, ours, piece, target)) for piece in pieces
-        }
-    return plans
+        stored = weights.dtype(ours if ours in weights else "embed.weight")
+        target = stored if dtype is None else dtype
+        for part in parts:
+            tensors[part.name] = LazyTensor(part.shape, target, partial(make, ours, part, target))
+    return tensors

@@ -116,8 +116,11 @@ def _facts(report: "Report", verified: bool) -> Iterator[tuple[str, str]]:
     yield "prefixes", " ".join(report.prefixes)
     if tokenizer := report.tokenizer:
         facts = [tokenizer["kind"], f"{tokenizer['size']:,} tokens", tokenizer["digest"][:8]]
-        facts += ["inside the file"] * tokenizer["embedded"]
-        yield "tokenizer", ", ".join(facts + ["chat template"] * bool(tokenizer["chat_template"]))
+        if tokenizer["embedded"]:
+            facts.append("inside the file")
+        if tokenizer["chat_template"]:
+            facts.append("chat template")
+        yield "tokenizer", ", ".join(facts)
     yield "step", "" if report.step is None else f"{report.step:,}"
     yield from ((name.replace("_", " "), f"{loss:.4f}") for name, loss in report.losses.items())
     yield "optimizer", report.optimizer or "none"

@@ -154,6 +154,10 @@ class SentencePiece(Tokenizer):
         return int(self.processor.unk_id())
 
     @property
+    def usual_bos_id(self) -> int | None:
+        return int(self.processor.bos_id()) if self.processor.bos_id() >= 0 else None
+
+    @property
     def pad_id(self) -> int | None:
         if "pad_token" in self.special_tokens:
             return super().pad_id

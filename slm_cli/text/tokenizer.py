@@ -123,6 +123,11 @@ class Tokenizer(ABC):
         return self.token_id(name) if name else None
 
     @property
+    def usual_bos_id(self) -> int | None:
+        """The vocabulary's own start token, whether or not this model uses it."""
+        return self.controls.get("<bos>", self.controls.get("<s>"))
+
+    @property
     def template_bos_id(self) -> int | None:
         """What a chat template's `bos_token` stands for, even where plain prompts start without it."""
         if self.bos_id is not None:
@@ -184,6 +189,12 @@ class Tokenizer(ABC):
                     "Give the model's own with --tokenizer."
                 )
         return changed
+
+    def with_settings_of(self, other: "Tokenizer") -> Self:
+        """A copy that starts, stops and chats as `other` does."""
+        return self.with_settings(
+            **{name: getattr(other, name) for name in (*VERSION_1_SETTINGS, "special_tokens")}
+        )
 
     def encode(self, text: str, *, continued: bool = False) -> list[int]:
         """The ids of `text`, without BOS. The names of control tokens stay text."""

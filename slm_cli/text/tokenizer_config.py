@@ -196,7 +196,7 @@ def _bos_id(tokenizer: Tokenizer, config: Mapping[str, Any], model_config: Mappi
         own = _post_processor_bos(tokenizer)
         by_default = own is not None
     else:
-        own = tokenizer.processor.bos_id() if isinstance(tokenizer, SentencePiece) else None
+        own = tokenizer.usual_bos_id
         by_default = bool(config or model_config)  # as in Llama; a lone .model file says nothing
     wanted = config.get("add_bos_token")
     if not (by_default if wanted is None else wanted):

@@ -3,8 +3,9 @@ import json
 import math
 import subprocess
 import sys
+import zipfile
 from collections import OrderedDict
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import torch
 import transformers
 
 from slm_cli.checkpoint import convert
-from slm_cli.checkpoint.minigpt import WORDS
+from slm_cli.checkpoint.families.minigpt import WORDS
 from slm_cli.checkpoint.native import load_native, save_native
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.errors import SlmError
@@ -152,9 +153,7 @@ def test_values_that_overflow_fp16(slm, tmp_path, ending):
     slm(*command, "bf16")
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 5}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}], ids=str)
 def test_pt_to_pt_changes_only_the_prefixes(slm, tmp_path, options):
     model = network()
     others = {
@@ -172,6 +171,29 @@ def test_pt_to_pt_changes_only_the_prefixes(slm, tmp_path, options):
         torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=0)
         assert state._metadata == model.state_dict()._metadata
     assert copy["model"]["0.weight"].data_ptr() == copy["model"]["2.weight"].data_ptr()
+
+
+def test_pt_to_pt_from_a_compressed_zip_with_older_and_foreign_names(slm, tmp_path):
+    entries = {"model": wrapped(network()), "out": PureWindowsPath("a/b"), "rng": np.arange(3)}
+    with (
+        zipfile.ZipFile(saved(tmp_path / "a.pt", entries)) as old,
+        zipfile.ZipFile(tmp_path / "b.pt", "w", zipfile.ZIP_DEFLATED) as new,
+    ):
+        for name in old.namelist():
+            new.writestr(
+                name, old.read(name).replace(b"PureWindows", b"Windows").replace(b"._core", b".core")
+            )
+    slm("convert", tmp_path / "b.pt", tmp_path / "c.pt")
+    copy = torch.load(tmp_path / "c.pt", weights_only=False)
+    assert (copy["out"].parts, copy["rng"].tolist()) == (("a", "b"), [0, 1, 2])
+
+
+def test_a_newer_pickle_protocol_is_copied_only_with_weights_only(slm, tmp_path):
+    entries, _, logits = foreign("llama2c")
+    path, copy = saved(tmp_path / "a.pt", entries, pickle_protocol=5), tmp_path / "b.pt"
+    assert "--weights-only" in slm("convert", path, copy, status=1).err
+    slm("convert", path, copy, "--weights-only")
+    np.testing.assert_allclose(our_logits(copy), logits, atol=1e-4)
 
 
 def test_an_unsafe_entry_is_refused_unless_weights_only(slm, tmp_path):

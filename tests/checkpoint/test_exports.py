@@ -18,8 +18,9 @@ from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.decode.backend import Span
 from slm_cli.decode.torch_backend import TorchBackend
 from slm_cli.model.transformer import Transformer
-from slm_cli.text.chat import default_template, encode_chat
+from slm_cli.text.chat import Chat, ChatTemplate
 from slm_cli.text.simple import Chars
+from slm_cli.text.templates import default_template
 from slm_cli.text.vocabularies import load_tokenizer, sentencepiece_tokenizer, word_tokenizer
 from tests.checkpoint.foreign import IDS, native_file, our_logits, stock_logits
 from tests.text.conftest import LINES, ZEPHYR, llama_folder
@@ -125,13 +126,13 @@ def test_transformers_gives_our_ids_and_chat_prompt(export, chatty):
         assert theirs(text).input_ids == start + chatty.encode(text)
         if chatty.kind != "hf":
             assert theirs.decode(chatty.encode(text)) == chatty.decode(chatty.encode(text))
-    prompt = encode_chat(chatty, CHAT, add_generation_prompt=True).ids
+    prompt = ChatTemplate(chatty).prompt_ids(Chat(CHAT))
     assert theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False) == prompt
     assert "control token" in export.err
 
     reopened = open_checkpoint(folder).tokenizer
     assert (reopened.bos_id, reopened.stop_ids) == (chatty.bos_id, chatty.stop_ids)
-    assert encode_chat(reopened, CHAT, add_generation_prompt=True).ids == prompt
+    assert ChatTemplate(reopened).prompt_ids(Chat(CHAT)) == prompt
 
 
 @pytest.mark.parametrize("through_folder", [False, True])
@@ -156,7 +157,7 @@ def test_llama_cpp_gives_our_ids_and_chat_prompt(slm, export, tmp_path, chatty, 
     )
     text = Jinja2ChatFormatter(model.metadata["tokenizer.chat_template"], eos, bos)(messages=CHAT).prompt
     ids = model.tokenize(text.encode(), add_bos=False, special=True)
-    assert ids == encode_chat(chatty, CHAT, add_generation_prompt=True).ids
+    assert ids == ChatTemplate(chatty).prompt_ids(Chat(CHAT))
 
 
 @pytest.mark.parametrize("tokenizer", [word_tokenizer(["猫", "a", "bc"]), Chars.of("\n abc猫")], ids=str)
@@ -250,7 +251,7 @@ def test_llama_s_tokenizer_gives_the_same_ids_in_llama_cpp_or_is_refused(export,
     legacy = tokenizer(legacy=True)
     export(".gguf", "cyberslm", legacy, n_embd=16, n_layer=1)
     text = "".join(f"<|{turn['role']}|>\n{turn['content']}</s>\n" for turn in CHAT) + "<|assistant|>\n"
-    assert llama_cpp_ids(path, text) == encode_chat(legacy, CHAT, add_generation_prompt=True).ids
+    assert llama_cpp_ids(path, text) == ChatTemplate(legacy).prompt_ids(Chat(CHAT))
 
 
 def test_the_tokens_added_to_a_sentencepiece_model_are_exported(export, tmp_path, llama2):

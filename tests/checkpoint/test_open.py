@@ -16,10 +16,10 @@ import torch
 
 from slm_cli.arch.tensors import tensor_table
 from slm_cli.arch.zoo import PRESETS
-from slm_cli.checkpoint import minigpt
+from slm_cli.checkpoint.families import minigpt
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.errors import SlmError
-from slm_cli.text.chat import CYBERSLM_TEMPLATE
+from slm_cli.text.templates import CYBERSLM_TEMPLATE
 from tests.checkpoint.foreign import MAKERS, foreign, our_logits, saved, stock, stock_logits
 from tests.text.conftest import hub_file
 

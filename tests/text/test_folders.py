@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from slm_cli.errors import SlmError
-from slm_cli.text.chat import encode_chat
+from slm_cli.text.chat import Chat, ChatTemplate
 from slm_cli.text.vocabularies import hf_tokenizer, load_tokenizer, restore_tokenizer
 from tests.text.conftest import LINES, ZEPHYR, hub_file, llama_folder
 
@@ -38,7 +38,7 @@ def assert_as_in_transformers(folder):
         for text in [turn["content"] for turn in CHAT]:
             assert [*ours.document_start, *ours.encode(text)] == theirs(text).input_ids
         prompt = theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
-        assert encode_chat(ours, CHAT, add_generation_prompt=True).ids == prompt
+        assert ChatTemplate(ours).prompt_ids(Chat(CHAT)) == prompt
     return loaded
 
 
@@ -96,7 +96,7 @@ def test_a_start_token_that_only_the_config_names(tmp_path, byte_level, post_pro
     write(tmp_path, tokenizer_config=config | {"tokenizer_class": "PreTrainedTokenizerFast"})
     (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}" + ZEPHYR)
     tokenizer = assert_as_in_transformers(tmp_path)
-    assert encode_chat(tokenizer, CHAT, add_generation_prompt=True).ids[0] == 1
+    assert ChatTemplate(tokenizer).prompt_ids(Chat(CHAT))[0] == 1
     assert tokenizer.template_tokens == config and tokenizer.pad_id == byte_level.size
 
 

@@ -1,4 +1,7 @@
-"""Reading the pickle inside a `torch.save` file without importing or running what it names."""
+"""Reading the pickle inside a `torch.save` file without importing or running what it names.
+
+`torch.load` would take a second to import, copy the tensors, and refuse a file that holds any unknown class.
+"""
 
 import io
 import math
@@ -9,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from slm_cli.checkpoint.values import dtype_named
+from slm_cli.checkpoint.containers.arrays import dtype_named
 
 # fmt: off
 STORAGE_TYPES = {f"torch.{name}Storage": kind for name, kind in {
@@ -33,7 +36,7 @@ ALLOWED = {*STORAGE_TYPES} | {f"{module}.{name}" for module, names in {
     "_codecs": "encode",
 }.items() for name in names.split()}
 # fmt: on
-_RENAMED = {"__builtin__": "builtins", "numpy.core": "numpy._core", "pathlib._local": "pathlib"}
+RENAMED_MODULES = {"__builtin__": "builtins", "numpy.core": "numpy._core", "pathlib._local": "pathlib"}
 
 
 class Inert(dict[Any, Any]):
@@ -72,8 +75,8 @@ class _Dict(dict[Any, Any]):
         pass
 
 
-def full_name(module: str, name: str) -> str:
-    for old, new in _RENAMED.items():
+def _full_name(module: str, name: str) -> str:
+    for old, new in RENAMED_MODULES.items():
         module = module.replace(old, new)
     return f"{module}.{name}"
 
@@ -97,7 +100,7 @@ class InertUnpickler(pickle.Unpickler):
         self._storage = storage
 
     def find_class(self, module: str, name: str) -> Any:
-        dotted = full_name(module, name)
+        dotted = _full_name(module, name)
         if build := _BUILDERS.get(dotted):
             return lambda *args: build(*args)  # a fresh function, since a pickle can set attributes on it
         return type("Inert", (Inert,), {"name": dotted})

@@ -1,11 +1,11 @@
 """Reading `torch.save` files, in the zip format and the older one, as views of the mapped file."""
 
+import errno
 import io
 import re
 import struct
 import zipfile
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,19 +14,26 @@ from typing import Any
 
 import numpy as np
 
-from slm_cli.checkpoint.containers.contents import Contents, check_header_size
-from slm_cli.checkpoint.containers.mapped import map_file, pieces
+from slm_cli.checkpoint.containers.arrays import chunks, map_file
 from slm_cli.checkpoint.containers.pickles import Inert, InertUnpickler, next_pickle
-from slm_cli.checkpoint.problems import MAX_HEADER_BYTES, DamagedCheckpoint, listed
+from slm_cli.checkpoint.containers.raw import (
+    MAX_HEADER_BYTES,
+    KeyPath,
+    RawCheckpoint,
+    check_header_size,
+    nested_dicts,
+)
+from slm_cli.checkpoint.errors import DamagedCheckpoint, listed
 from slm_cli.errors import SlmError
 
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _WEIGHT_KEYS = ("model_state_dict", "model_state", "state_dict", "model", "module", "net", "weights")
+_LOCAL_HEADER = struct.Struct("<26xHH")
 _MAX_EXPANSION = 200  # of a compressed archive; real weights barely compress
 
 
 @dataclass(frozen=True)
-class Archive:
+class _Archive:
     format: str
     pickle: bytes
     storages: dict[str, np.ndarray]
@@ -38,9 +45,9 @@ class Archive:
         return self.storages[key][:size]
 
 
-def read_torch(path: Path) -> Contents:
-    with reading(path):
-        archive = read_archive(path)
+def read_torch(path: Path) -> RawCheckpoint:
+    with _reading(path):
+        archive = _read_archive(path)
         root = InertUnpickler(archive.pickle, archive.storage).load()
     if isinstance(root, Inert) and "_modules" in root:
         raise SlmError(
@@ -52,13 +59,13 @@ def read_torch(path: Path) -> Contents:
     found = _find_state_dict(root)
     if found is None:
         raise SlmError(f"{path} is a torch file, but it holds no state dict. Give a model's checkpoint.")
-    location, state = found
+    key_path, state = found
     if odd := [f"{name} ({value.name})" for name, value in state.items() if _is_special_tensor(value)]:
         raise SlmError(
             f"{path} holds tensors that are not plain: {listed(odd)}. Save dense, unquantised ones."
         )
     tensors = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
-    return Contents(path, archive.format, tensors, root, location, [_crc_check(path, archive)])
+    return RawCheckpoint(path, archive.format, tensors, root, key_path, [_crc_check(path, archive)])
 
 
 def _is_special_tensor(value: Any) -> bool:
@@ -66,23 +73,26 @@ def _is_special_tensor(value: Any) -> bool:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except NotImplementedError as error:
         raise SlmError(f"{path} uses {error}, which slm cannot read. Save plain tensors instead.") from None
-    except (SlmError, PermissionError, ImportError, NameError):
+    except (SlmError, ImportError, NameError):
         raise  # none of these is the file's fault
     except Exception as error:  # what a broken pickle raises is documented as open-ended
+        # Nor is a failure of the system. EINVAL is what a seek to a corrupt offset gives.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
         raise DamagedCheckpoint(path, f"it is truncated or corrupt ({str(error)[:200]})") from None
 
 
-def read_archive(path: Path) -> Archive:
+def _read_archive(path: Path) -> _Archive:
     data = map_file(path)
     return _read_zip(path, data) if data[:2].tobytes() == b"PK" else _read_legacy(data)
 
 
-def _read_zip(path: Path, data: np.ndarray) -> Archive:
+def _read_zip(path: Path, data: np.ndarray) -> _Archive:
     members, checksums = {}, []
     with zipfile.ZipFile(path) as archive:
         if sum(info.file_size for info in archive.infolist()) > _MAX_EXPANSION * len(data):
@@ -90,8 +100,7 @@ def _read_zip(path: Path, data: np.ndarray) -> Archive:
         for info in archive.infolist():
             name = info.filename.partition("/")[2]
             if info.compress_type == zipfile.ZIP_STORED:
-                name_and_extra = struct.unpack_from("<HH", data.data, info.header_offset + 26)
-                start = info.header_offset + 30 + sum(name_and_extra)
+                start = _data_offset(data, info)
                 members[name] = data[start : start + info.file_size]
             else:
                 members[name] = np.frombuffer(archive.read(info), np.uint8)
@@ -104,56 +113,54 @@ def _read_zip(path: Path, data: np.ndarray) -> Archive:
         raise NotImplementedError("big-endian numbers")
     check_header_size(path, len(members["data.pkl"]))
     storages = {name.removeprefix("data/"): member for name, member in members.items()}
-    return Archive("torch", next_pickle(io.BytesIO(members["data.pkl"].tobytes())), storages, checksums)
+    return _Archive("torch", next_pickle(io.BytesIO(members["data.pkl"].tobytes())), storages, checksums)
 
 
-def _read_legacy(data: np.ndarray) -> Archive:
+def _data_offset(data: np.ndarray, member: zipfile.ZipInfo) -> int:
+    """zipfile does not say where a member's bytes start: after its local header, name and extra field."""
+    name_length, extra_length = _LOCAL_HEADER.unpack_from(data.data, member.header_offset)
+    return int(member.header_offset + _LOCAL_HEADER.size + name_length + extra_length)
+
+
+def _read_legacy(data: np.ndarray) -> _Archive:
     """Five pickles (magic, version, platform, object, storage keys), then each storage after its length."""
     stream = io.BytesIO(data[:MAX_HEADER_BYTES].tobytes())
     *_, body, keys = (next_pickle(stream) for _ in range(5))
-    sizes: dict[str, int] = {}
+    sizes: dict[str, int] = {}  # in bytes, which only a first pass over the object tells
     InertUnpickler(body, sizes.__setitem__).load()
     storages, offset = {}, stream.tell()
     for key in InertUnpickler(keys, sizes.__setitem__).load():
-        storages[key] = data[offset + 8 : (offset := offset + 8 + sizes[key])]
-    return Archive("torch-legacy", body, storages, [])
+        start = offset + 8  # the length is an int64
+        offset = start + sizes[key]
+        storages[key] = data[start:offset]
+    return _Archive("torch-legacy", body, storages, [])
 
 
-def _crc_check(path: Path, archive: Archive) -> Callable[[], None]:
+def _crc_check(path: Path, archive: _Archive) -> Callable[[], None]:
     """`torch.load` ignores the zip's CRCs, so there a flipped bit loads silently."""
 
     def check() -> None:
         for name, member, expected in archive.checksums:
             crc = 0
-            for piece in pieces(member):
-                crc = zlib.crc32(piece, crc)
+            for chunk in chunks(member):
+                crc = zlib.crc32(chunk, crc)
             if crc != expected:
                 raise DamagedCheckpoint(path, f"the CRC checksum of its member {name} does not match")
 
     return check
 
 
-def nested_dicts(root: Any, depth: int = 3) -> Iterator[tuple[tuple[Any, ...], dict[Any, Any]]]:
-    """Each dict near the top of a checkpoint with the keys that lead to it, shallowest first."""
-    queue: deque[tuple[tuple[Any, ...], Any]] = deque([((), root)])
-    seen = set()
-    while queue:
-        location, value = queue.popleft()
-        if isinstance(value, dict) and id(value) not in seen:
-            seen.add(id(value))
-            yield location, value
-            if len(location) < depth:
-                queue += (((*location, key), item) for key, item in value.items() if isinstance(item, dict))
-
-
-def _find_state_dict(root: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+def _find_state_dict(root: Any) -> tuple[KeyPath, dict[str, Any]] | None:
     """The dict of tensors under a usual name, or else the largest; of two alike, not the moving average."""
     best, best_rank = None, (False, 0, False)
-    for location, entry in nested_dicts(root):
+    for key_path, entry in nested_dicts(root):
         names = [name for name, value in entry.items() if isinstance(value, np.ndarray)]
-        words = re.findall("[a-z]+", str(location).lower())
-        if names and all(isinstance(name, str) for name in names) and "optim" not in " ".join(words):
-            usual = bool(location) and all(key in _WEIGHT_KEYS for key in location)
-            if (rank := (usual, len(names), "ema" not in words)) > best_rank:
-                best, best_rank = (location, entry), rank
+        words = re.findall("[a-z]+", str(key_path).lower())
+        is_optimizer = any("optim" in word for word in words)
+        if not names or is_optimizer or not all(isinstance(name, str) for name in names):
+            continue
+        has_usual_name = bool(key_path) and all(key in _WEIGHT_KEYS for key in key_path)
+        rank = (has_usual_name, len(names), "ema" not in words)
+        if rank > best_rank:
+            best, best_rank = (key_path, entry), rank
     return best

@@ -1,18 +1,20 @@
 """Writing `torch.save` files: the one part of checkpoints that imports torch."""
 
 import importlib
-import io
+import os
 import pickle
+import re
 import warnings
-from pathlib import Path
+import zipfile
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
 import torch
 
-from slm_cli.checkpoint.containers.pickles import ALLOWED, STORAGE_TYPES, full_name
-from slm_cli.checkpoint.containers.torch_files import Archive, read_archive, reading
-from slm_cli.checkpoint.values import dtype_named, identity, raw_bytes
+from slm_cli.checkpoint.containers.arrays import raw_bytes, storage_key
+from slm_cli.checkpoint.containers.pickles import ALLOWED, RENAMED_MODULES
+from slm_cli.errors import SlmError
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
@@ -30,7 +32,7 @@ def write_torch(path: Path, root: Any) -> None:
 
     def converted(value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return tensors.setdefault(identity(value), as_tensor(value))
+            return tensors.setdefault(storage_key(value), as_tensor(value))
         return {key: converted(item) for key, item in value.items()} if isinstance(value, dict) else value
 
     save(path, converted(root))
@@ -40,38 +42,46 @@ def save(path: Path, root: Any) -> None:
     with path.open("wb") as file:
         try:
             torch.save(root, file)
-        except RuntimeError as error:  # how torch reports a full disk
-            raise (
-                error.__context__ if isinstance(error.__context__, OSError) else OSError(str(error))
-            ) from None
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):  # how torch reports a full disk
+                raise error.__context__ from None
+            raise
 
 
-def load_allowed(path: Path) -> Any:
-    """The real objects of a file that names nothing outside the allow-list, with tensors on the CPU."""
-    with reading(path), warnings.catch_warnings(action="ignore"):
-        return _AllowListUnpickler(read_archive(path)).load()
+def load_objects(path: Path) -> Any:
+    """The real objects of a file that names nothing outside ALLOWED, with its tensors on the CPU."""
+    try:
+        with torch.serialization.safe_globals(_safe_globals()), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=_can_be_mapped(path))
+    except pickle.UnpicklingError as error:
+        cause = re.search(r"WeightsUnpickler error:\s*(.{1,120})", str(error))
+        raise SlmError(
+            f"torch's safe loader cannot rebuild all of {path} ({cause[1] if cause else 'no reason given'}), "
+            "as with any file saved with a pickle_protocol above 2. Add --weights-only to copy the weights "
+            "and their config."
+        ) from None
 
 
-class _AllowListUnpickler(pickle.Unpickler):
-    def __init__(self, archive: Archive) -> None:
-        super().__init__(io.BytesIO(archive.pickle), encoding="utf-8")
-        self._archive = archive
-        self._storages: dict[str, torch.UntypedStorage] = {}
+def _can_be_mapped(path: Path) -> bool:
+    """torch maps a zip's members as they lie, even if another program has compressed them."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
 
-    def find_class(self, module: str, name: str) -> Any:
-        dotted = full_name(module, name)
-        if dotted not in ALLOWED:
-            raise NotImplementedError(dotted)
-        if dotted in STORAGE_TYPES:
-            return dtype_named(STORAGE_TYPES[dotted])
-        if dotted in ("pathlib.PosixPath", "pathlib.WindowsPath") and name != type(Path()).__name__:
-            name = f"Pure{name}"  # another system's paths exist here only in their pure form
-        return getattr(importlib.import_module(dotted.rpartition(".")[0]), name)
 
-    def persistent_load(self, pid: Any) -> Any:
-        _, dtype, key, _device, count = pid[:5]
-        if key not in self._storages:
-            self._storages[key] = as_tensor(
-                self._archive.storage(key, count * dtype.itemsize)
-            ).untyped_storage()
-        return torch.TypedStorage(wrap_storage=self._storages[key], dtype=getattr(torch, dtype.name))
+def _safe_globals() -> list[Any]:
+    """ALLOWED as (object, name) pairs, under every name that a pickle may have for it."""
+    # A path of another system exists here only in its pure form.
+    foreign = (
+        {"pathlib.PosixPath": PurePosixPath} if os.name == "nt" else {"pathlib.WindowsPath": PureWindowsPath}
+    )
+    pairs: list[Any] = [getattr(np.dtypes, name) for name in np.dtypes.__all__]  # built, though never named
+    for dotted in ALLOWED:
+        module, _, name = dotted.rpartition(".")
+        if module in ("torch", "torch._utils", "torch.storage"):  # torch allows these itself
+            continue
+        value = foreign.get(dotted) or getattr(importlib.import_module(module), name)
+        other_names = (module.replace(new, old) for old, new in RENAMED_MODULES.items())
+        pairs += [(value, f"{each}.{name}") for each in {module, *other_names}]
+    return pairs

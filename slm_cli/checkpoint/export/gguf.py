@@ -2,69 +2,88 @@
 
 import logging
 import math
+import struct
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import xxhash
-from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
+from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType, quants
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.checkpoint.containers.mapped import map_file, release
+from slm_cli.checkpoint.config import choose_family
+from slm_cli.checkpoint.containers.arrays import (
+    FLOATS,
+    LazyTensor,
+    cast,
+    dtype_named,
+    map_file,
+    max_abs,
+    raw_bytes,
+    release,
+)
+from slm_cli.checkpoint.errors import ReadBackFailed, listed
 from slm_cli.checkpoint.export.gguf_vocabulary import add_vocabulary
-from slm_cli.checkpoint.export.target import fit
-from slm_cli.checkpoint.layouts import GGUF_LAYOUTS
-from slm_cli.checkpoint.open import Checkpoint
-from slm_cli.checkpoint.problems import ReadBackFailed, listed
-from slm_cli.checkpoint.values import FLOATS, Planned, cast, dtype_named, raw_bytes
-from slm_cli.checkpoint.weights import exported
+from slm_cli.checkpoint.families import FAMILIES
+from slm_cli.checkpoint.weights import Checkpoint, export_tensors
 
 log = logging.getLogger(__name__)
 
-_TYPES = {
-    "fp32": (GGMLQuantizationType.F32, LlamaFileType.ALL_F32),
-    "fp16": (GGMLQuantizationType.F16, LlamaFileType.MOSTLY_F16),
-    "bf16": (GGMLQuantizationType.BF16, LlamaFileType.MOSTLY_BF16),
-    "q8_0": (GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0),
+_TENSOR_TYPES = {
+    "fp32": GGMLQuantizationType.F32,
+    "fp16": GGMLQuantizationType.F16,
+    "bf16": GGMLQuantizationType.BF16,
+    "q8_0": GGMLQuantizationType.Q8_0,
 }
-_Q8_BLOCK = np.dtype([("scale", "f2"), ("values", "i1", 32)])
-# Apertus's xIELU is relu(x)² when softplus(alpha_p) = 1, softplus(alpha_n) = 0 and beta = 0.
-_RELU2_AS_XIELU = {"alpha_p": math.log(math.e - 1), "alpha_n": -100.0, "beta": 0.0, "eps": -1e-6}
+_FILE_TYPES = {
+    "fp32": LlamaFileType.ALL_F32,
+    "fp16": LlamaFileType.MOSTLY_F16,
+    "bf16": LlamaFileType.MOSTLY_BF16,
+    "q8_0": LlamaFileType.MOSTLY_Q8_0,
+}
+# Q8_0 stores each block of 32 values as int8, with one fp16 scale.
+_Q8_BLOCK_VALUES, _Q8_BLOCK_BYTES = GGML_QUANT_SIZES[GGMLQuantizationType.Q8_0]
 
 
 def write_gguf(path: Path, checkpoint: Checkpoint, dtype: str | None) -> None:
     """Write one tensor at a time, then read them all back."""
-    layout, config = fit(checkpoint, GGUF_LAYOUTS, "llama.cpp")
-    config = replace(config, vocab_size=checkpoint.tokenizer.size)  # llama.cpp would sample padding rows
+    candidates = [family for family in FAMILIES.values() if family.gguf]
+    family, config = choose_family(checkpoint.source, checkpoint.config, candidates, "llama.cpp")
+    assert family.gguf
+    # Padding rows are dropped, since llama.cpp would sample them.
+    config = replace(config, **family.gguf.fixed, vocab_size=checkpoint.tokenizer.size)
     stored = checkpoint.weights.dtype("embed.weight")
     dtype = dtype or next(name for name, kind in FLOATS.items() if kind == stored.name)
-    writer = GGUFWriter(path, layout.name)
+
+    writer = GGUFWriter(path, family.gguf.architecture)
     writer.add_name(path.stem)
-    writer.add_file_type(_TYPES[dtype][1])
+    writer.add_file_type(_FILE_TYPES[dtype])
     writer.add_quantization_version(GGML_QUANT_VERSION)
     _add_config(writer, config)
+    if family.gguf.write_metadata:
+        family.gguf.write_metadata(writer, config)
     add_vocabulary(writer, checkpoint.tokenizer)
 
-    tensors = exported(checkpoint.weights, layout, config, None)
-    kinds = {name: _kind(name, plan, dtype) for name, plan in tensors.items()}
+    tensors = export_tensors(checkpoint.weights, family.gguf.layout, config, None)
+    kinds = {name: _kind(name, tensor, dtype) for name, tensor in tensors.items()}
     if dtype == "q8_0" and (kept := [name for name, kind in kinds.items() if kind == "fp16"]):
         log.warning("Q8_0 needs rows of a multiple of 32 values, so these are fp16: %s.", listed(kept, 3))
-    plans = {name: _stored_as(name, plan, kinds[name]) for name, plan in tensors.items()}
-    for name, plan in plans.items():
-        writer.add_tensor_info(name, tensors[name].shape, plan.dtype, plan.nbytes, _TYPES[kinds[name]][0])
-    digests = []
+    encoded = {name: _encoded(name, tensor, kinds[name]) for name, tensor in tensors.items()}
+    for name, tensor in encoded.items():
+        writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes, _TENSOR_TYPES[kinds[name]])
+    digests = {}
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for plan in plans.values():
-            data = np.asarray(raw_bytes(plan.make()))
-            digests.append(xxhash.xxh3_64_digest(data.data))
+        for name, tensor in encoded.items():
+            data = np.asarray(raw_bytes(tensor.make()))
+            digests[name] = xxhash.xxh3_64_digest(data.data)
             writer.write_tensor_data(data)
             release(data)
     finally:
         writer.close()
-    _read_back(path, plans, digests, writer.data_alignment)
+    _read_back(path, encoded, digests, writer.data_alignment)
 
 
 def _add_config(writer: GGUFWriter, config: ModelConfig) -> None:
@@ -83,9 +102,6 @@ def _add_config(writer: GGUFWriter, config: ModelConfig) -> None:
         writer.add_rope_dimension_count(config.head_dim)
         writer.add_rope_freq_base(config.rope_theta)
         writer.add_layer_norm_rms_eps(config.norm_eps)
-    if config.activation == "relu2":
-        for key, value in _RELU2_AS_XIELU.items():
-            writer.add_array(f"xielu.{key}", [value] * config.n_layer)
     if config.activation.startswith("gelu"):
         log.info("On a CPU, llama.cpp rounds GELU to fp16, so its logits are close to slm's but not equal.")
     if config.activation == "gelu":
@@ -94,49 +110,45 @@ def _add_config(writer: GGUFWriter, config: ModelConfig) -> None:
         )
 
 
-def _kind(name: str, plan: Planned, dtype: str) -> str:
-    if len(plan.shape) == 1 or name.startswith("position_embd"):
+def _kind(name: str, tensor: LazyTensor, dtype: str) -> str:
+    """llama.cpp wants norms, biases and the position table in fp32."""
+    if len(tensor.shape) == 1 or name.startswith("position_embd"):
         return "fp32"
-    return "fp16" if dtype == "q8_0" and plan.shape[1] % 32 else dtype
+    return "fp16" if dtype == "q8_0" and tensor.shape[1] % _Q8_BLOCK_VALUES else dtype
 
 
-def _stored_as(name: str, plan: Planned, kind: str) -> Planned:
+def _encoded(name: str, tensor: LazyTensor, kind: str) -> LazyTensor:
+    """The tensor as the file holds it. A quantised one is rows of bytes."""
+
     def make() -> np.ndarray:
-        array = plan.make()
-        result = _q8_0(name, array) if kind == "q8_0" else cast(name, array, dtype_named(kind))
+        array = tensor.make()
+        result = _quantize(name, array) if kind == "q8_0" else cast(name, array, dtype_named(kind))
         if result is not array:
             release(array)
         return result
 
-    if kind == "q8_0":
-        return Planned((math.prod(plan.shape) // 32,), _Q8_BLOCK, make)
-    return Planned(plan.shape, dtype_named(kind), make)
+    if kind != "q8_0":
+        return LazyTensor(tensor.shape, dtype_named(kind), make)
+    rows, columns = tensor.shape
+    return LazyTensor((rows, columns // _Q8_BLOCK_VALUES * _Q8_BLOCK_BYTES), np.dtype("uint8"), make)
 
 
-def _q8_0(name: str, matrix: np.ndarray) -> np.ndarray:
-    """Each 32 values as int8 times one scale, in pieces that stay in the cache."""
-    groups = matrix.reshape(-1, 32)
-    blocks = np.empty(len(groups), _Q8_BLOCK)
-    for start in range(0, len(groups), 4096):
-        values, out = groups[start : start + 4096].astype(np.float32), blocks[start : start + 4096]
-        peaks = np.abs(values).reshape(-1)
-        while len(peaks) > len(values):  # halving is far quicker than a maximum along a short axis
-            peaks = np.maximum(peaks[::2], peaks[1::2])
-        scale = peaks / 127
-        out["scale"] = cast(name, scale, np.dtype("float16"))
-        values *= 1 / np.maximum(scale, 1e-30)[:, None]
-        out["values"] = np.rint(values, out=values)
-    return blocks
+def _quantize(name: str, matrix: np.ndarray) -> np.ndarray:
+    largest_scale = np.array(max_abs(matrix) / 127, np.float32)
+    cast(name, largest_scale, np.dtype("float16"))  # refuses one that overflows, which the package does not
+    return quants.quantize(matrix, GGMLQuantizationType.Q8_0)
 
 
-def _read_back(path: Path, plans: dict[str, Planned], digests: list[bytes], alignment: int) -> None:
+def _read_back(path: Path, tensors: dict[str, LazyTensor], digests: dict[str, bytes], alignment: int) -> None:
     """From the end of the file, where the tensors lie in order. The package's reader takes seconds."""
     data = map_file(path)
-    end = len(data)
-    for (name, plan), digest in reversed(list(zip(plans.items(), digests, strict=True))):
-        end -= plan.nbytes + -plan.nbytes % alignment
-        if end < 0 or xxhash.xxh3_64_digest((tensor := data[end : end + plan.nbytes]).data) != digest:
+    start = len(data)
+    for name, tensor in reversed(tensors.items()):
+        start -= math.ceil(tensor.nbytes / alignment) * alignment
+        written = data[start : start + tensor.nbytes]
+        if start < 0 or xxhash.xxh3_64_digest(written.data) != digests[name]:
             raise ReadBackFailed(path, name)
-        release(tensor)
-    if data[:4].tobytes() != b"GGUF" or data[8:16].view("<u8")[0] != len(plans):
+        release(written)
+    magic, _version, tensor_count = struct.unpack_from("<4sIQ", data.data)
+    if (magic, tensor_count) != (b"GGUF", len(tensors)):
         raise ReadBackFailed(path, "the header")

@@ -14,7 +14,7 @@ from slm_cli.checkpoint.export.tokenizer_json import (
     sentencepiece_bpe,
 )
 from slm_cli.errors import SlmError
-from slm_cli.text.chat import encode_chat
+from slm_cli.text.chat import Chat, ChatTemplate
 from slm_cli.text.pipeline import GPT2_PATTERN, LLAMA3_PATTERN, QWEN_PATTERN, Definition, added_token
 from slm_cli.text.simple import Chars, Words
 from slm_cli.text.subword import BYTE_TOKEN, SPACE_MARK, HuggingFace, SentencePiece
@@ -129,13 +129,12 @@ def _as_in_llama_cpp(tokenizer: Tokenizer, vocabulary: _Vocabulary) -> HuggingFa
             matched_whole.append(added_token(token, name, special=name in tokenizer.controls))
     definition = scored_bpe(vocabulary.tokens, scores, "always" if tokenizer.adds_space else "never", unknown)
     theirs = HuggingFace(json.dumps(definition | {"added_tokens": matched_whole}).encode(), tokenizer.size)
-    settings = ("bos_id", "eos_id", "stop_ids", "chat_template", "special_tokens")
-    return theirs.with_settings(**{name: getattr(tokenizer, name) for name in settings})
+    return theirs.with_settings_of(tokenizer)
 
 
 def _chat_prompt(tokenizer: Tokenizer) -> list[int] | None:
     try:
-        return list(encode_chat(tokenizer, _CONVERSATION, add_generation_prompt=True).ids)
+        return ChatTemplate(tokenizer).prompt_ids(Chat(_CONVERSATION))
     except SlmError:  # a template that needs other roles or fields is exported untried
         return None
 

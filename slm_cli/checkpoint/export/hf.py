@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
+from slm_cli.checkpoint.config import choose_family, write_transformers_config
 from slm_cli.checkpoint.containers.safetensors import write_safetensors
-from slm_cli.checkpoint.export.target import fit
 from slm_cli.checkpoint.export.tokenizer_json import check_same_ids, tokenizer_definition
-from slm_cli.checkpoint.hf_config import write_hf_config
-from slm_cli.checkpoint.layouts import APERTUS, HF_LAYOUTS
-from slm_cli.checkpoint.open import Checkpoint
-from slm_cli.checkpoint.weights import exported
+from slm_cli.checkpoint.families import FAMILIES
+from slm_cli.checkpoint.weights import Checkpoint, export_tensors
 from slm_cli.text.pipeline import Pipeline
 from slm_cli.text.tokenizer import Tokenizer
 
@@ -24,10 +22,11 @@ log = logging.getLogger(__name__)
 
 def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> ModelConfig:
     """Fill an existing folder. Returns the config that its weights have."""
-    layout, config = fit(checkpoint, HF_LAYOUTS, "transformers")
+    candidates = [family for family in FAMILIES.values() if family.transformers]
+    family, config = choose_family(checkpoint.source, checkpoint.config, candidates, "transformers")
     tokenizer = checkpoint.tokenizer
     _write_tokenizer(folder, tokenizer, config)
-    tensors = exported(checkpoint.weights, layout, config, dtype)
+    tensors = export_tensors(checkpoint.weights, family.layout, config, dtype)
     write_safetensors(folder / "model.safetensors", tensors)
 
     stops = list(tokenizer.stop_ids)
@@ -38,14 +37,13 @@ def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> Mo
         "pad_token_id": None if tokenizer.pad_id in (*stops, tokenizer.template_bos_id) else tokenizer.pad_id,
     }
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), next(iter(tensors.values())).dtype.name)
-    _write_json(folder / "config.json", write_hf_config(layout, config) | ids | dtypes)
-    padding = list(range(tokenizer.size, config.vocab_size))  # ids without text are never sampled
-    generation = (
-        ids | {"pad_token_id": _pad_id(tokenizer)} | ({"suppress_tokens": padding} if padding else {})
-    )
+    _write_json(folder / "config.json", write_transformers_config(family, config) | ids | dtypes)
+    generation: dict[str, Any] = ids | {"pad_token_id": _pad_id(tokenizer)}
+    if config.vocab_size > tokenizer.size:  # ids without text are never sampled
+        generation["suppress_tokens"] = list(range(tokenizer.size, config.vocab_size))
     _write_json(folder / "generation_config.json", generation)
-    if layout is APERTUS:
-        log.info("This is Apertus with hidden_act relu2, which GGUF converters ignore: write GGUF with slm.")
+    if family.transformers and family.transformers.export_note:
+        log.info("%s", family.transformers.export_note)
     return config
 
 
