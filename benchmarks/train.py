@@ -20,9 +20,7 @@ import numpy as np
 
 from benchmarks.common import SLM, Row, print_rows, process_seconds
 from benchmarks.trainers import Result, Settings, isolated, ours, recipe_for, usual
-from slm_cli.progress import silent
 from slm_cli.train.plan import make_plan
-from slm_cli.train.start import find_start
 
 SMALL = {"model.n_layer": 1, "model.n_embd": 64, "model.block_size": 32}
 
@@ -108,11 +106,11 @@ def defaults(data: str, sizes: Sequence[tuple[int, int, int]]) -> Iterator[Row]:
             settings = _text_run(data, preset, layers, width, tokens, context=128, pieces=2048)
             settings["model.n_head"] = width // 32
             recipe = recipe_for(settings)
-            tuning = make_plan(recipe, find_start(recipe, None, silent), None, silent).tuning
+            hparams = make_plan(recipe)[0].hparams
             changes: dict[str, Settings] = {"default": {}}
             for factor in (0.5, 2):
-                changes[f"rate × {factor}"] = {"train.lr": tuning.lr * factor}
-                changes[f"batch × {factor}"] = {"train.batch_tokens": int(tuning.batch_tokens * factor)}
+                changes[f"rate × {factor}"] = {"train.lr": hparams.lr * factor}
+                changes[f"batch × {factor}"] = {"train.batch_tokens": int(hparams.batch_tokens * factor)}
             for name, change in changes.items():
                 yield Row(
                     f"{preset} {layers} × {width}", name, [ours(settings | change, "cpu").val_loss], "nats"

@@ -18,15 +18,13 @@ from unittest import mock
 import numpy as np
 import torch
 
-from slm_cli.machine import LEAN_MALLOC
+from slm_cli.cli.allocator import LEAN_MALLOC, KeepFreedMemory
 from slm_cli.model.transformer import Transformer
-from slm_cli.progress import silent
 from slm_cli.recipe import Recipe, load_recipe
+from slm_cli.train.callback import Callback
 from slm_cli.train.hardware import DTYPES
 from slm_cli.train.plan import Plan, make_plan
 from slm_cli.train.run import train
-from slm_cli.train.start import find_start
-from slm_cli.train.watcher import Watcher
 
 Settings = dict[str, object]  # as given to --set
 
@@ -56,12 +54,12 @@ def recipe_for(settings: Settings) -> Recipe:
 def ours(settings: Settings, device: str) -> Result:
     began, moments = time.perf_counter(), []
 
-    class Clock(Watcher):
-        def stepped(self, step: int) -> None:
+    class Clock(Callback):
+        def on_step(self, step: int) -> None:
             moments.append(time.perf_counter())
 
     with tempfile.TemporaryDirectory() as out:
-        rows = train(recipe_for(settings | {"train.out": out}), device, Clock()).rows
+        rows = train(recipe_for(settings | {"train.out": out}), device, [KeepFreedMemory(), Clock()]).rows
     training = [row for row in rows if "loss" in row]
     return Result(
         first_step=moments[0] - began,
@@ -86,9 +84,13 @@ def usual(
     from benchmarks.stock import as_transformers
 
     recipe = recipe_for(settings)
-    plan = make_plan(recipe, find_start(recipe, None, silent), None, silent)
-    steps, micro_batch, began = plan.tuning.steps, micro_batch or plan.tuning.sequences, time.perf_counter()
-    torch.manual_seed(plan.tuning.seed)
+    plan, _ = make_plan(recipe)
+    steps, micro_batch, began = (
+        plan.hparams.steps,
+        micro_batch or plan.hparams.batch_size,
+        time.perf_counter(),
+    )
+    torch.manual_seed(plan.hparams.seed)
     model = as_transformers(Transformer(plan.config)).to(device).train()
     groups = [
         {"params": [p for p in model.parameters() if (p.ndim > 1) == matrix], "weight_decay": 0.1 * matrix}
@@ -113,7 +115,7 @@ def usual(
         max(1, steps // 50),
     )
     for step in range(steps):
-        inputs, targets = (torch.from_numpy(array).to(device) for array in plan.batch(step)[:2])
+        inputs, targets = (torch.from_numpy(array).to(device) for array in plan.batch(step + 1)[:2])
         total = 0
         for part in zip(inputs.split(micro_batch), targets.split(micro_batch), strict=True):
             loss = loss_of(*part) / targets.numel()
@@ -130,14 +132,14 @@ def usual(
     step_seconds = float(np.median(np.diff([moment for moment, _ in curve]))) / log_every
     memory, val_loss = _peak_memory(device), _validate(plan, summed_loss, device)
     curve = [(moment - first, value) for moment, value in curve]
-    return Result(first, seconds, plan.tuning.batch_tokens / step_seconds, val_loss, memory, curve)
+    return Result(first, seconds, plan.hparams.batch_tokens / step_seconds, val_loss, memory, curve)
 
 
 @torch.no_grad()
 def _validate(plan: Plan, summed_loss: Callable[..., torch.Tensor], device: str) -> float:
-    inputs, targets = (
-        torch.from_numpy(array).to(device) for array in plan.data.val.take(plan.val_windows())[:2]
-    )
+    windows = plan.data.validation[0].windows
+    batch = windows.take(windows.spread(plan.hparams.eval_sequences))
+    inputs, targets = (torch.from_numpy(array).to(device) for array in batch[:2])
     total = sum(summed_loss(*part).item() for part in zip(inputs.split(4), targets.split(4), strict=True))
     return total / int((targets >= 0).sum())
 

@@ -5,10 +5,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-LEAN_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
-"""glibc's caches of small blocks pin the gaps between tensors, which nearly doubles the memory that
-activations take on a CPU. This turns them off, but only for a process that starts with it."""
-
 
 def usable_cpus() -> int:
     """The cores that this process may keep busy, given its affinity and its container's quota."""

@@ -1,7 +1,10 @@
 """Recipes: the TOML files that describe a training run. A value of None or "auto" is chosen later."""
 
+import logging
+import os
 import tomllib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -24,6 +27,12 @@ from slm_cli.settings import (
 MAX_RECIPE_BYTES = 16 << 20
 BUDGETS = ("steps", "tokens", "epochs")
 DEFAULT_PIECES = 32_000
+_PATH_LISTS = ("source", "exclude")  # keys of [data] that take one text or a list of them
+
+log = logging.getLogger(__name__)
+
+Assignment = tuple[str, str, str | list[str]]
+"""A section, a key and its value, as typed on the command line."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,9 @@ class TokenizerSection:
 
 @dataclass(frozen=True)
 class DataSection:
-    source: str | None = None
+    source: tuple[str, ...] = ()
+    weights: tuple[Positive, ...] = ()
+    exclude: tuple[str, ...] = ()
     val_source: str | None = None
     val_fraction: ProperFraction | None = None
     text_field: str = "text"
@@ -101,6 +112,9 @@ class Recipe:
     def out(self) -> Path:
         return user_path(self.train.out or f"runs/{self.name}")
 
+    def assigned_keys(self, section: str) -> set[str]:
+        return {key for assigned_section, key in self.assigned if assigned_section == section}
+
     def model_config(self, vocab_size: int | None = None) -> ModelConfig:
         """The model, for a vocabulary of `vocab_size` or else of the size that the recipe implies."""
         if self.preset is None:
@@ -132,7 +146,7 @@ def find_recipe(name: str) -> Path | None:
     return shipped_recipes().get(path.stem) if name in (path.stem, f"recipes/{path.stem}.toml") else None
 
 
-def load_recipe(name: str, assignments: Iterable[tuple[str, str, str]] = ()) -> Recipe:
+def load_recipe(name: str, assignments: Iterable[Assignment] = ()) -> Recipe:
     """Read and check a recipe, after applying each (section, key, value) of `assignments`."""
     path = find_recipe(name) or user_path(name)
     if not path.is_file():
@@ -156,22 +170,13 @@ def _read(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def _build(name: str, tables: dict[str, Any], assignments: list[tuple[str, str, str]]) -> Recipe:
+def _build(name: str, tables: dict[str, Any], assignments: list[Assignment]) -> Recipe:
     for section in (*tables, *(section for section, _, _ in assignments)):
         if not isinstance(tables.get(section, {}), dict):
             raise ConfigError(f"{section} must stand under a section heading such as [train].")
         if section not in ("model", *SECTIONS):
             raise ConfigError(f"Unknown section [{section}]. {suggest(section, ('model', *SECTIONS))}")
-    typed = [(key, value) for section, key, value in assignments if section == "tokenizer"]
-    if typed not in ([], [("kind", tables.get("tokenizer", {}).get("kind"))]):
-        tables.pop("tokenizer", None)  # another vocabulary replaces the recipe's whole
-    for section, key, value in assignments:
-        table = tables.setdefault(section, {})
-        if section == "train" and key in BUDGETS:
-            for budget in BUDGETS:
-                table.pop(budget, None)
-        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""  # as cmd.exe leaves them
-        table[key] = value[1:-1] if quoted else value
+    _apply(assignments, tables)
 
     model = dict(tables.get("model", {}))
     preset_name = model.pop("preset", None)
@@ -188,6 +193,48 @@ def _build(name: str, tables: dict[str, Any], assignments: list[tuple[str, str, 
     )
     _check(recipe)
     return recipe
+
+
+def _apply(assignments: list[Assignment], tables: dict[str, Any]) -> None:
+    """Put what was typed in the place of what the file says. Only data.exclude adds to it."""
+    typed_tokenizer = [(key, value) for section, key, value in assignments if section == "tokenizer"]
+    if typed_tokenizer not in ([], [("kind", tables.get("tokenizer", {}).get("kind"))]):
+        tables.pop("tokenizer", None)  # another vocabulary replaces the recipe's whole section
+    data = tables.setdefault("data", {})
+    data.update({key: [data[key]] for key in _PATH_LISTS if isinstance(data.get(key), str)})
+
+    earlier: dict[tuple[str, str], str] = {}
+    for section, key, typed in assignments:
+        table = tables.setdefault(section, {})
+        value = _unquoted(typed) if isinstance(typed, str) else typed
+        if section == "data" and key in _PATH_LISTS and isinstance(value, str):
+            value = _path_list(value)
+        if (section, key) == ("data", "exclude") and isinstance(table.get(key), list):
+            table[key] = [*table[key], *value]
+            continue
+        is_budget = section == "train" and key in BUDGETS
+        if is_budget:
+            for budget in BUDGETS:
+                table.pop(budget, None)
+        setting = f"{section}.{key}={typed if isinstance(typed, str) else ','.join(typed)}"
+        slot = (section, "budget" if is_budget else key)
+        if earlier.get(slot, setting) != setting:
+            log.warning("%s replaces %s, which was given too.", setting, earlier[slot])
+        earlier[slot], table[key] = setting, value
+
+
+def _unquoted(text: str) -> str:
+    """cmd.exe passes single quotes on."""
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _path_list(text: str) -> list[str]:
+    """`["a", "b"]` or `[a, b]` is a list. Anything else is one path, whose spaces and commas are its own."""
+    if not (text.startswith("[") and text.endswith("]")) or os.path.exists(text):  # noqa: PTH110
+        return [text]
+    with suppress(ValueError, RecursionError):
+        return list(map(str, tomllib.loads(f"paths = {text}")["paths"]))
+    return [_unquoted(item.strip()) for item in text[1:-1].split(",")]
 
 
 def _check(recipe: Recipe) -> None:

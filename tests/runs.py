@@ -7,9 +7,10 @@ import sys
 import time
 
 from slm_cli.checkpoint.native import load_native
+from slm_cli.cli.signals import StopOnSignal
 from slm_cli.recipe import load_recipe
+from slm_cli.train.callback import Callback
 from slm_cli.train.run import train
-from slm_cli.train.watcher import Watcher
 
 WORDS = ["red", "green", "blue", "yellow", "cat", "dog", "horse", "runs", "jumps", "sleeps."]
 RECIPE = """
@@ -47,13 +48,13 @@ def write_project(folder):
     write_corpus(folder / "corpus.txt")
 
 
-class At(Watcher):
+class At(Callback):
     """Calls `action` just after a step."""
 
     def __init__(self, step, action):
         self.step, self.action = step, action
 
-    def stepped(self, step):
+    def on_step(self, step):
         if step == self.step:
             self.action()
 
@@ -63,8 +64,10 @@ def recipe(*settings, out="run"):
     return load_recipe("small.toml", [(*name.split("."), value) for name, value in typed])
 
 
-def run(*settings, out="run", watcher=None):
-    return train(recipe(*settings, out=out), "cpu", watcher)
+def run(*settings, out="run", callback=None):
+    """As the command does, a signal stops it."""
+    with StopOnSignal() as signals:
+        return train(recipe(*settings, out=out), "cpu", list(filter(None, [signals, callback])), signals.stop)
 
 
 def command(*settings, out="run"):

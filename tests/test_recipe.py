@@ -53,7 +53,7 @@ def test_a_budget_from_the_command_line_replaces_the_others(load):
 
 @pytest.mark.parametrize("text", ["2024", "true", "C:\\new\\text", "a=b.txt"])
 def test_text_from_the_command_line_stays_text(load, text):
-    assert load(CLEAN, ("data", "source", text)).data.source == text
+    assert load(CLEAN, ("data", "source", text)).data.source == (text,)
 
 
 @pytest.mark.parametrize(

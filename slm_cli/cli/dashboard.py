@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from slm_cli.arch.tensors import count_parameters
 from slm_cli.cli.output import console, notice, printable, progress_bar
 from slm_cli.numbers import short_bytes, short_count, short_duration
+from slm_cli.train.callback import Callback, RunEstimate
 from slm_cli.train.metrics import Row
-from slm_cli.train.watcher import Outline, Watcher
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _SECONDS_PER_LINE = 2.0
 
 
-def describe(run: Outline) -> list[str]:
+def describe(run: RunEstimate) -> list[str]:
     config = run.config
     budget = f"{run.steps:,} steps" if run.steps else "steps"
     budget += f" of {run.batch_tokens:,} tokens"
@@ -37,12 +37,24 @@ def describe(run: Outline) -> list[str]:
         "Memory": f"about {short_bytes(run.memory)}",
     }
     return [
-        textwrap.fill(f"{label:<10} {text}", 80, subsequent_indent=" " * 11, break_long_words=False)
+        textwrap.fill(
+            f"{'' if number else label:<10} {line}",
+            80,
+            subsequent_indent=" " * 11,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
         for label, text in lines.items()
+        for number, line in enumerate(text.splitlines())
     ]
 
 
-def loss_curve(rows: list[Row]) -> str:
+def loss_name(is_held_out: bool) -> str:
+    """What to call the validation loss."""
+    return "held-out" if is_held_out else "training"
+
+
+def loss_curve(rows: list[Row], is_held_out: bool) -> str:
     """Training loss as a line and validation loss as crosses, without the first plunge."""
     import plotille
 
@@ -58,12 +70,13 @@ def loss_curve(rows: list[Row]) -> str:
             canvas.line(*start, *end)
     for step, loss in validation:
         canvas.point(step, loss, marker="x")
+    crosses = "held-out" if is_held_out else "validation, on training data"
     labels = [f"{high:.3f}", *[""] * (height - 2), f"{low:.3f}"]
     lines = [f"{label:>7} │{line}" for label, line in zip(labels, canvas.plot().splitlines(), strict=True)]
-    return "\n".join([*lines, f"{'':>7} └ loss by step, to {training[-1][0]:,} (x: held-out)"])
+    return "\n".join([*lines, f"{'':>7} └ loss by step, to {training[-1][0]:,} (x: {crosses})"])
 
 
-class Dashboard(Watcher, ExitStack):
+class Dashboard(Callback, ExitStack):
     def __enter__(self) -> "Dashboard":
         self._live = sys.stderr.isatty()
         self._bars = self.enter_context(ExitStack())
@@ -72,14 +85,14 @@ class Dashboard(Watcher, ExitStack):
         self._line_due = 0.0
         return self
 
-    def progress(self, task: str, done: int, total: int | None) -> None:
+    def on_progress(self, task: str, done: int, total: int | None) -> None:
         self._progress(task, done, total)
 
-    def started(self, outline: Outline, step: int) -> None:
+    def on_start(self, estimate: RunEstimate, step: int) -> None:
         self._bars.close()
-        self._outline, self._steps, self._step = outline, outline.steps or 0, step
+        self._estimate, self._steps, self._step = estimate, estimate.steps or 0, step
         self._began = time.monotonic()
-        for line in describe(outline) + ([f"Resuming from step {step:,}."] if step else []):
+        for line in describe(estimate) + ([f"Resuming from step {step:,}."] if step else []):
             notice(line)
         if self._live:
             from rich.live import Live
@@ -88,15 +101,17 @@ class Dashboard(Watcher, ExitStack):
                 Live(console=console(), get_renderable=self._panel, transient=True, redirect_stdout=False)
             )
 
-    def stepped(self, step: int) -> None:
+    def on_step(self, step: int) -> None:
         self._step = step
 
-    def logged(self, row: Row) -> None:
+    def on_log(self, row: Row) -> None:
         self._latest |= row
         self._step = row["step"]
         position = f"step {row['step']:>{len(str(self._steps))}}/{self._steps}"
         if "val_loss" in row:
-            notice(f"{position}  held-out loss {row['val_loss']:.4f}")
+            losses = row.get("val_loss_by_source", {}).items()
+            parts = "".join(f"  {name} {loss:.4f}" for name, loss in losses if loss is not None)
+            notice(f"{position}  {loss_name(self._estimate.is_held_out)} loss {row['val_loss']:.4f}{parts}")
         elif not self._live and (time.monotonic() >= self._line_due or row["step"] == self._steps):
             self._line_due = time.monotonic() + _SECONDS_PER_LINE
             notice(f"{position}  {self._figures()}")
@@ -106,10 +121,10 @@ class Dashboard(Watcher, ExitStack):
         if "loss" not in row:
             return f"running for {short_duration(time.monotonic() - self._began)}"
         speed = max(row["tokens_per_s"], 0.1)
-        left = (self._steps - self._step) * self._outline.batch_tokens / speed
+        left = (self._steps - self._step) * self._estimate.batch_tokens / speed
         return (
             f"loss {row['loss']:.4f}  {short_count(speed)} tokens/s  "
-            f"MFU {speed / self._outline.peak_tokens_per_s:.0%}  ETA {short_duration(left)}"
+            f"MFU {speed / self._estimate.peak_tokens_per_s:.0%}  ETA {short_duration(left)}"
         )
 
     def _panel(self) -> "RenderableType":

@@ -1,18 +1,28 @@
 """`slm prepare` and `slm train-tokenizer`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from slm_cli.cli.options import Encoding, Json, TextField, TokenizerName
-from slm_cli.cli.output import print_json, printable, progress_bar
+from slm_cli.cli.output import notice, print_json, printable, progress_bar
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import atomic, user_path
 from slm_cli.numbers import parse_count
 
+if TYPE_CHECKING:
+    from slm_cli.data.sources import Source
+    from slm_cli.text.tokenizer import Tokenizer
+
 commands = typer.Typer()
 
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--exclude", metavar="GLOB", help="Files to leave out of a folder, such as '*.log'. Repeatable."
+    ),
+]
 Src = Annotated[
     str,
     typer.Argument(
@@ -32,33 +42,39 @@ def prepare(
     max_tokens: Annotated[
         str | None, typer.Option(metavar="N", help="Stop after this many tokens, such as 2B.")
     ] = None,
+    exclude: Exclude = None,
     text_field: TextField = "text",
     encoding: Encoding = "utf-8",
     as_json: Json = False,
 ) -> None:
     """Tokenise data ahead of training, with GPT-2's vocabulary unless told otherwise."""
-    from slm_cli.data.prepare import prepare, prepared_tokenizer
+    from slm_cli.data.documents import REMARKS
+    from slm_cli.data.prepare import prepare
     from slm_cli.data.sources import Source
-    from slm_cli.text.vocabularies import load_tokenizer
 
     limit = None if max_tokens is None else count_option("--max-tokens", max_tokens)
-    source = Source(src, text_field, encoding)
-    vocabulary = (
-        load_tokenizer(tokenizer) if tokenizer else prepared_tokenizer(source) or load_tokenizer("gpt2")
-    )
+    source = Source(src, text_field, encoding, exclude=tuple(exclude or ()))
+    vocabulary = _tokenizer(tokenizer, source)
     with progress_bar() as progress:
         corpus = prepare(source, vocabulary, out=out, max_tokens=limit, progress=progress)
     folder = str(out or corpus.folder or source)
+    if limit and not out and not corpus.has_sequences and len(corpus) > limit:
+        notice(
+            f"{folder} was there already, with more than {limit:,} tokens. For exactly so many, add --out."
+        )
     if not as_json:
-        print(printable(f"{folder}: {corpus.summary}"))
+        validation = f"; for validation, {corpus.held_out.summary}" if corpus.held_out else ""
+        print(printable(f"{folder}: {corpus.summary}{validation}"))
         return
-    counts = {name: corpus.counts.get(name, 0) for name in ("empty", "separators", "no_reply")}
+    counts = {name: corpus.counts.get(name, 0) for name in (*REMARKS, "unknown")}
     print_json(
         {
             "out": folder,
             "tokens": len(corpus),
             "documents": corpus.counts.get("documents"),
             **counts,
+            "validation_tokens": len(corpus.held_out or ()),
+            "left_out": {reason: list(map(str, paths)) for reason, paths in corpus.left_out.items()},
             "chat": corpus.is_chat,
             "complete": corpus.is_complete,
             "dtype": corpus.shards[0].dtype.name,
@@ -73,19 +89,25 @@ def train_tokenizer(
     src: Src,
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write.")] = Path("tokenizer.model"),
     vocab_size: Annotated[str, typer.Option(metavar="N", help="The number of pieces.")] = "32000",
+    exclude: Exclude = None,
     text_field: TextField = "text",
     encoding: Encoding = "utf-8",
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
 ) -> None:
     """Train a lossless SentencePiece BPE vocabulary."""
+    from slm_cli.data.listing import describe_left_out
     from slm_cli.data.sources import Source
     from slm_cli.data.vocabulary import train_tokenizer
 
     size, out = count_option("--vocab-size", vocab_size), user_path(out)
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder. Name a file, such as {out / 'tokenizer.model'}.")
+    source = Source(src, text_field, encoding, exclude=tuple(exclude or ()))
     with progress_bar() as progress:
-        tokenizer = train_tokenizer(Source(src, text_field, encoding), size, progress)
+        tokenizer = train_tokenizer([source], size, progress)
+    unread = source.left_out | ({"validation": source.validation.files} if source.validation else {})
+    if unread:
+        notice(f"In {source}: {'; '.join(describe_left_out(unread))}.")
     model = tokenizer.data
     is_same = out.is_file() and out.stat().st_size == len(model) and out.read_bytes() == model
     if out.exists() and not (force or is_same):
@@ -93,6 +115,13 @@ def train_tokenizer(
     with atomic(out) as draft:
         draft.write_bytes(model)
     print(printable(f"{out}: {tokenizer.size:,} pieces"))
+
+
+def _tokenizer(name: str | None, source: "Source") -> "Tokenizer":
+    from slm_cli.checkpoint.open import open_tokenizer
+    from slm_cli.data.prepare import prepared_tokenizer
+
+    return open_tokenizer(name) if name else prepared_tokenizer(source) or open_tokenizer("gpt2")
 
 
 def count_option(option: str, text: str, least: int = 1) -> int:

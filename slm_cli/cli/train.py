@@ -2,34 +2,37 @@
 
 import gc
 import logging
-import os
+import signal
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from slm_cli.cli.data import Exclude
 from slm_cli.cli.options import Device, TokenizerName, parse_assignments
 from slm_cli.cli.output import notice, printable, progress_bar, show_notices
 from slm_cli.errors import SlmError, UsageError, suggest
 from slm_cli.numbers import short_duration
+from slm_cli.shell import quote
 
 if TYPE_CHECKING:
     from slm_cli.recipe import Recipe
-    from slm_cli.train.watcher import Outcome
+    from slm_cli.train.callback import TrainResult
 
 commands = typer.Typer()
-
-_LARGE_MODEL = 10_000_000  # parameters, without the embedding
 
 
 @commands.command(epilog="Example: slm train tiny --data book.txt --set train.steps=2000")
 def train(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file, or a name from `slm init`.")],
     data: Annotated[
-        str | None, typer.Option(metavar="SRC", help="The text: a file, folder, glob or hf:NAME[:CONFIG].")
+        list[str] | None,
+        typer.Option(metavar="SRC", help="The text: a file, folder, glob or hf:NAME[:CONFIG]. Repeatable."),
     ] = None,
+    exclude: Exclude = None,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="The run folder. [default: runs/RECIPE]")
     ] = None,
@@ -50,8 +53,9 @@ def train(
     """Train a model from a recipe. The same command resumes it."""
     from slm_cli.recipe import load_recipe
 
-    shortcuts = [
-        ("data", "source", data),
+    shortcuts: list[tuple[str, str, str | list[str] | None]] = [
+        ("data", "source", data or None),
+        ("data", "exclude", exclude or None),
         ("data", "text_field", text_field),
         ("data", "encoding", encoding),
         ("tokenizer", "path", tokenizer),
@@ -59,19 +63,25 @@ def train(
         ("train", "init_from", init_from),
     ]
     given = [(section, key, value) for section, key, value in shortcuts if value is not None]
-    if any(not value for _, _, value in given):  # as an unset shell variable gives
+    if any(not value or not all(value) for _, _, value in given):  # as an unset shell variable gives
         raise UsageError("An option was given an empty value.")
-    loaded = load_recipe(recipe, parse_assignments(settings) + given)
+    loaded = load_recipe(recipe, [*parse_assignments(settings), *given])
     if dry_run:
         _show_dry_run(loaded, device, nproc)
         return
-    _restart_if_large(loaded)
-    if nproc > 1:
-        from slm_cli.train.launch import launch
+    from slm_cli.cli.allocator import restart_if_large
 
-        _show_outcome(loaded, launch(partial(_run, loaded, device), nproc))
+    restart_if_large(loaded)
+    if nproc > 1:
+        from slm_cli.cli.launch import launch
+
+        result, stop_signal = launch(partial(_run, loaded, device), nproc)
     else:
-        _show_outcome(loaded, _run(loaded, device))
+        result, stop_signal = _run(loaded, device)
+    if _is_main():
+        _show_result(loaded, result)
+    if result.stopped:  # a rank that another rank stopped has had no signal of its own
+        sys.exit(128 + (stop_signal or signal.SIGTERM))
 
 
 @commands.command(epilog="Example: slm init tiny && slm train tiny.toml --data book.txt")
@@ -100,76 +110,63 @@ def init(
         raise SlmError(f"{path} exists. Name another file with --out.")
     with atomic(path) as draft:
         draft.write_text(texts[name], encoding="utf-8")
-    notice(f"Wrote {path}. Edit it, then run: slm train {path}")
-
-
-def _restart_if_large(recipe: "Recipe") -> None:
-    """Become the same command under `LEAN_MALLOC`, unless the model is too small to repay the moment."""
-    from slm_cli.arch.tensors import count_parameters
-    from slm_cli.machine import LEAN_MALLOC
-
-    if sys.platform != "linux" or sys.argv[1:2] != ["train"] or LEAN_MALLOC.keys() & os.environ.keys():
-        return
-    if recipe.train.init_from or count_parameters(recipe.model_config(vocab_size=1)) > _LARGE_MODEL:
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | LEAN_MALLOC)
+    notice(f"Wrote {path}. Edit it, then run: slm train {quote(path)}")
 
 
 def _is_main() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    from slm_cli.train.ranks import read_ranks
+
+    return read_ranks().rank == 0
 
 
-def _run(recipe: "Recipe", device: str) -> "Outcome":
+def _run(recipe: "Recipe", device: str) -> tuple["TrainResult", int]:
+    """The result, and the number of the signal that asked this process to stop, or 0."""
     gc.disable()  # the collector would walk torch's objects again and again while they load, and at exit
+    from slm_cli.cli.allocator import KeepFreedMemory
     from slm_cli.cli.dashboard import Dashboard
+    from slm_cli.cli.signals import StopOnSignal
     from slm_cli.train.run import train
 
     gc.freeze()
     gc.enable()
     show_notices(logging.INFO if _is_main() else logging.ERROR)
-    if not _is_main():
-        return train(recipe, device)
-    with Dashboard() as dashboard:
-        return train(recipe, device, dashboard)
+    with ExitStack() as stack:
+        signals = stack.enter_context(StopOnSignal())
+        callbacks = [signals, KeepFreedMemory()]
+        if _is_main():
+            callbacks.append(stack.enter_context(Dashboard()))
+        return train(recipe, device, callbacks, signals.stop), signals.first_signal
 
 
 def _show_dry_run(recipe: "Recipe", device: str, ranks: int) -> None:
     from slm_cli.cli.dashboard import describe
-    from slm_cli.train.outline import dry_run, warn_if_long
+    from slm_cli.train.estimate import dry_run, warn_if_long
 
     with progress_bar() as progress:
-        outline = dry_run(recipe, device, ranks, progress)
-    print(printable("\n".join(describe(outline))))
-    if outline.seconds:
-        print(f"{'Time':<10} about {short_duration(outline.seconds)}")
-    warn_if_long(outline)
+        estimate = dry_run(recipe, device, ranks, progress)
+    print(printable("\n".join(describe(estimate))))
+    if estimate.seconds:
+        print(f"{'Time':<10} about {short_duration(estimate.seconds)}")
+    warn_if_long(estimate)
 
 
-def _show_outcome(recipe: "Recipe", outcome: "Outcome") -> None:
-    import shlex
+def _show_result(recipe: "Recipe", result: "TrainResult") -> None:
+    from slm_cli.cli.dashboard import loss_curve, loss_name
 
-    from slm_cli.cli.dashboard import loss_curve
-
-    if _is_main():
-        folder = shlex.quote(str(recipe.out))
-        if outcome.signal:
-            notice(
-                f"Stopped, and saved step {outcome.step:,} of {outcome.steps:,}. The same command goes on."
-            )
-        elif not outcome.trained:
-            notice(f"{recipe.out} is already finished, at step {outcome.step:,}. A larger budget extends it.")
-        else:
-            losses = [(row["val_loss"], row["step"]) for row in outcome.rows if "val_loss" in row]
-            loss, step = min(entry for entry in losses if entry[1])
-            notice(f"\n{loss_curve(outcome.rows)}\n")
-            print(printable(outcome.sample or ""), flush=True)
-            notice(
-                f"\nTrained in {short_duration(outcome.rows[-1]['seconds'])}. "
-                f"Best held-out loss: {loss:.4f}, at step {step:,}."
-            )
-            if losses[0][0] < loss:
-                notice(
-                    "That is no better than before training. Try a lower train.lr, or more text.", "yellow"
-                )
-            notice(f"Next: slm {'chat' if outcome.is_chat else 'generate'} --ckpt {folder}")
-    if outcome.signal:
-        sys.exit(128 + outcome.signal)
+    if result.stopped:
+        notice(f"Stopped, and saved step {result.step:,} of {result.steps:,}. The same command goes on.")
+        return
+    if not result.trained:
+        notice(f"{recipe.out} is already finished, at step {result.step:,}. A larger budget extends it.")
+        return
+    losses = [(row["val_loss"], row["step"]) for row in result.rows if "val_loss" in row]
+    best_loss, best_step = min((loss, step) for loss, step in losses if step)
+    notice(f"\n{loss_curve(result.rows, result.is_held_out)}\n")
+    print(printable(result.sample or ""), flush=True)
+    notice(
+        f"\nTrained in {short_duration(result.rows[-1]['seconds'])}. "
+        f"Best {loss_name(result.is_held_out)} loss: {best_loss:.4f}, at step {best_step:,}."
+    )
+    if losses[0][0] < best_loss:
+        notice("That is no better than before training. Try a lower train.lr, or more text.", "yellow")
+    notice(f"Next: slm {'chat' if result.is_chat else 'generate'} --ckpt {quote(recipe.out)}")

@@ -1,25 +1,48 @@
 """A source to a Corpus, tokenised at most once for the same content."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from slm_cli.data.cache import only_writer
 from slm_cli.data.conversations import chat_tokenizer, template_of
-from slm_cli.data.corpus import ARRAYS, FORMAT_VERSION, VOCABULARY, Corpus, open_folder, write_manifest
+from slm_cli.data.corpus import (
+    ARRAYS,
+    BLOCK_TOKENS,
+    FORMAT_VERSION,
+    TOKENS,
+    VALIDATION,
+    VOCABULARY,
+    Corpus,
+    Framing,
+    Prepared,
+    id_type,
+    open_folder,
+    write_manifest,
+)
 from slm_cli.data.documents import open_reader
 from slm_cli.data.encoding import write_arrays
-from slm_cli.data.sources import MANIFEST, Source, hash_values
+from slm_cli.data.listing import MANIFEST, ROW_ENDINGS
+from slm_cli.data.rows import InputFile, ending
+from slm_cli.data.sources import Source, hash_values
 from slm_cli.data.token_files import copy_token_files, open_token_files, token_files_tokenizer
+from slm_cli.data.version1.cache import cache_key as version1_key
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.files import atomic, cache_dir, clear_partials, user_path
+from slm_cli.files import atomic, cache_dir, user_path
 from slm_cli.progress import Progress, silent
 from slm_cli.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_OWN_FILES = {MANIFEST, VOCABULARY, *ARRAYS, ".DS_Store"}
+MAX_UNKNOWN_SHARE = 0.05
+"""A model predicts the unknown token easily, so with more of it the loss no longer measures the text."""
+
+_OWN_FILES = {MANIFEST, VOCABULARY, VALIDATION, *ARRAYS, ".DS_Store"}
 
 
 def prepare(
@@ -30,98 +53,214 @@ def prepare(
     max_tokens: int | None = None,
     progress: Progress = silent,
 ) -> Corpus:
-    """The tokens of `source`, kept in `out` or the cache. With `max_tokens`, at least so many if it has them.
+    """The tokens of `source`, kept in `out` or the cache. The cache may hold more than `max_tokens`.
 
     The corpus of conversations has the tokenizer with the chat template that was used.
     """
     if source.is_prepared:
         if out:
             raise UsageError(f"{source} is already prepared. Train on it as it is, with --data {source}.")
-        return _bind(open_folder(source.path, verify=True)[0], tokenizer)
+        return _open_prepared(source, tokenizer)
     if source.is_token_files and not out:
-        return open_token_files(source, tokenizer, progress)
+        return replace(open_token_files(source, tokenizer, progress), left_out=source.left_out)
 
-    settings = (tokenizer.digest, tokenizer.bos_id, tokenizer.eos_id, template_of(tokenizer))
-    key = hash_values(FORMAT_VERSION, source.fingerprint(progress), settings)
+    key = _key(source, tokenizer, progress)
     folder = user_path(out).resolve() if out else cache_dir() / "data" / key
-    if (corpus := _reusable(folder, key, max_tokens)) is None:
-        with only_writer(folder):
-            if (corpus := _reusable(folder, key, max_tokens)) is None:  # unless another rank just wrote it
-                _write(folder, key, source, tokenizer, max_tokens, progress)
-                corpus = open_folder(folder)[0]
-    return _bind(corpus, tokenizer)
+    write = partial(
+        _write, key=key, source=source, tokenizer=tokenizer, max_tokens=max_tokens, progress=progress
+    )
+    prepared = _made_once(folder, key, max_tokens, write)
+    if out and max_tokens and len(prepared.corpus) > max_tokens and prepared.max_tokens != max_tokens:
+        raise SlmError(
+            f"{out} already holds {len(prepared.corpus):,} tokens of this data, more than --max-tokens "
+            f"{max_tokens:,}. Use them as they are, or choose another --out."
+        )
+    return replace(_bind(prepared.corpus, tokenizer), left_out=source.left_out)
 
 
 def prepared_tokenizer(source: Source) -> Tokenizer | None:
     """The tokenizer that already tokenised data brings with it."""
     if source.is_prepared:
-        return open_folder(source.path)[0].tokenizer
+        return open_folder(source.path).corpus.tokenizer
     return token_files_tokenizer(source) if source.is_token_files else None
 
 
-@contextmanager
-def only_writer(path: Path) -> Iterator[None]:
-    """Wait for any other process that is making `path`, and clear what killed ones left."""
-    from filelock import FileLock, Timeout
+def check_files(source: Source) -> None:
+    """Name every unreadable file of a folder at once, before the long work of tokenising begins."""
+    if len(source.files) < 2 or source.is_token_files or source.version == 1:
+        return
+    problems = {}
+    for path, state in source.file_states().items():
+        if state.is_ascii and ending(path) not in ROW_ENDINGS:
+            continue
+        try:
+            _try_reading(source, path, decode=not state.is_ascii)
+        except SlmError as error:
+            problems[path] = str(error)
+    if problems:
+        causes = "".join(f"\n  {problem}" for problem in problems.values())
+        count = f"{len(problems):,} of the {len(source.files):,} files in {source}"
+        if len(problems) == len(source.files):
+            raise SlmError(f"{count} cannot be read:{causes}")
+        raise SlmError(
+            f"{count} cannot be read:{causes}\n"
+            f"To go on with the other files, add: {source.exclude_options(list(problems))}"
+        )
 
-    (cache_dir() / "locks").mkdir(parents=True, exist_ok=True)
-    lock = FileLock(cache_dir() / "locks" / hash_values(path))
-    try:
-        lock.acquire(timeout=5)
-    except Timeout:
-        log.info("Waiting for another process that is preparing the same data.")
-        lock.acquire()
-    try:
-        clear_partials(path)
-        yield
-    finally:
-        lock.release()
+
+def _try_reading(source: Source, path: Path, decode: bool) -> None:
+    """Read a file's first record and, unless that means unpacking all of it twice, check its encoding."""
+    alone = Source(str(path), source.text_field, source.encoding, source.version)
+    with closing(open_reader(alone).read()) as records:
+        next(records, None)
+    is_compressed = ending(path) != path.suffix.lower()
+    file = InputFile(path, source.encoding)
+    if decode and not is_compressed and file.format != "parquet":
+        for _ in file.blocks():
+            pass
 
 
-def _reusable(folder: Path, key: str, max_tokens: int | None) -> Corpus | None:
-    with suppress(SlmError):
-        corpus, found = open_folder(folder, verify=True)
-        if found == key and (corpus.is_complete or (max_tokens is not None and len(corpus) >= max_tokens)):
-            return corpus
-    return None
+def _key(source: Source, tokenizer: Tokenizer, progress: Progress) -> str:
+    """Everything that the tokens depend on. The versions keep what older rules made from being reused."""
+    if source.version == 1:
+        return version1_key(source, tokenizer, progress)
+    content = [part.fingerprint(progress) for part in (source, source.validation) if part]
+    settings = tokenizer.describe() | {"chat_template": template_of(tokenizer)}
+    return hash_values(FORMAT_VERSION, source.version, content, settings)
+
+
+def _made_once(folder: Path, key: str, max_tokens: int | None, write: Callable[[Path], None]) -> Prepared:
+    """What `folder` holds, after `write` has made it if it held something else or too little."""
+
+    def reusable() -> Prepared | None:
+        with suppress(SlmError):
+            found = open_folder(folder, verify=True)
+            is_enough = found.corpus.is_complete or (max_tokens and len(found.corpus) >= max_tokens)
+            if found.key == key and is_enough:
+                return found
+        return None
+
+    if found := reusable():
+        return found
+    with only_writer(folder):
+        if found := reusable():  # another rank has just written it
+            return found
+        is_replaced = _holds_prepared_data(folder)
+        with atomic(folder) as draft:
+            write(draft)
+            if is_replaced:  # moved, not deleted file by file, so that a kill leaves no half of a folder
+                folder.rename(draft.with_name(draft.name + ".old"))
+        return open_folder(folder)
+
+
+def _holds_prepared_data(folder: Path) -> bool:
+    """False for an empty or absent folder. Anything else in the way is refused."""
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    if (folder / VALIDATION).is_dir():
+        names |= {path.name for path in (folder / VALIDATION).iterdir()}
+    if folder.is_file() or (names and not (MANIFEST in names and names <= _OWN_FILES)):
+        raise SlmError(f"{folder} holds files that slm prepare did not write. Choose a new or empty folder.")
+    return bool(names)
 
 
 def _write(
     folder: Path, key: str, source: Source, tokenizer: Tokenizer, max_tokens: int | None, progress: Progress
 ) -> None:
-    old = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
-    if folder.is_file() or (old and not (MANIFEST in old and _OWN_FILES.issuperset(old))):
-        raise SlmError(f"{folder} holds files that slm prepare did not write. Choose a new or empty folder.")
+    folder.mkdir()
+    check_files(source)
+    if validation := source.validation:
+        _write(folder / VALIDATION, key, validation, tokenizer, None, progress)
     reader = open_reader(source)
-    with atomic(folder) as draft:
-        draft.mkdir()
-        if source.is_token_files:
-            is_complete = copy_token_files(draft, source, tokenizer, max_tokens, progress)
-        else:
-            is_complete = write_arrays(draft, reader, tokenizer, max_tokens, progress)
-        if not any(path.stat().st_size for path in draft.iterdir()):
-            found = (
-                f"{reader.counts['no_reply']:,} conversations without a reply"
-                if reader.is_chat
-                else "no text"
-            )
-            raise SlmError(f"{source} holds {found}: found 0 tokens to learn from. Give other data.")
-        if reader.is_chat:
-            tokenizer = tokenizer.with_settings(chat_template=template_of(tokenizer))
-        facts = {"is_chat": bool(reader.is_chat), "is_complete": is_complete, "counts": dict(reader.counts)}
-        write_manifest(draft, tokenizer, source=str(source), key=key, **facts)
-        if old:  # moved, not deleted file by file, so that a kill leaves no folder that is half of one
-            folder.rename(draft.with_name(draft.name + ".old"))
+    if source.is_token_files:
+        is_complete = copy_token_files(folder, source, tokenizer, max_tokens, progress)
+    else:
+        is_complete = write_arrays(folder, reader, tokenizer, max_tokens, progress)
+    source.check_unchanged()
+    if not any(path.is_file() and path.stat().st_size for path in folder.iterdir()):
+        skipped = reader.counts["no_reply"]
+        found = f"{skipped:,} conversations without a reply" if reader.is_chat else "no text"
+        name = source.files[0] if len(source.files) == 1 else source
+        raise SlmError(f"{name} holds {found}: found 0 tokens to learn from. Give other data.")
+    if source.version > 1 and (unknown := _count_unknown(folder / TOKENS, source, tokenizer)):
+        reader.counts["unknown"] = unknown
+    if reader.is_chat:
+        tokenizer = tokenizer.with_settings(chat_template=template_of(tokenizer))
+    write_manifest(
+        folder,
+        tokenizer,
+        source=str(source),
+        key=key,
+        framing=Framing.of(tokenizer, source.version),
+        max_tokens=max_tokens,
+        is_chat=bool(reader.is_chat),
+        is_complete=is_complete,
+        counts=dict(reader.counts),
+    )
+
+
+def _count_unknown(tokens: Path, source: Source, tokenizer: Tokenizer) -> int:
+    """How often the vocabulary had no token for the text. Too often is refused."""
+    if tokenizer.unk_id in (None, tokenizer.eos_id, tokenizer.bos_id):
+        return 0
+    unknown = total = 0
+    with tokens.open("rb") as file:
+        while len(ids := np.fromfile(file, id_type(tokenizer), BLOCK_TOKENS)):
+            unknown += int(np.count_nonzero(ids == tokenizer.unk_id))
+            total += len(ids)
+    if unknown > MAX_UNKNOWN_SHARE * total:
+        raise SlmError(
+            f"The vocabulary {tokenizer} cannot spell the text of {source}: {unknown / total:.0%} of its "
+            "tokens are the unknown token, <unk>. Use a model or a --tokenizer that covers this script; "
+            "bytes, gpt2 and those of slm train-tokenizer cover all."
+        )
+    return unknown
+
+
+def _open_prepared(source: Source, tokenizer: Tokenizer) -> Corpus:
+    prepared = open_folder(source.path, verify=True)
+    corpus = _bind(prepared.corpus, tokenizer)
+    if source.version == 1:
+        return corpus
+    if corpus.is_chat and prepared.version == 1:
+        log.warning(
+            "%s was prepared by slm 0.1.0, which left out tools, reasoning and some replies. "
+            "If the conversations have any, run slm prepare on them again.",
+            source,
+        )
+    if corpus.has_sequences or prepared.framing == Framing.of(tokenizer):
+        return corpus
+    key = hash_values(FORMAT_VERSION, prepared.key, corpus.digest, Framing.of(tokenizer))
+    write = partial(_write_reframed, key=key, corpus=corpus, old=prepared.framing)
+    return _bind(_made_once(cache_dir() / "data" / key, key, None, write).corpus, tokenizer)
+
+
+def _write_reframed(folder: Path, key: str, corpus: Corpus, old: Framing) -> None:
+    """The same documents, framed for a model that starts or ends them otherwise than the folder does."""
+    folder.mkdir()
+    if corpus.held_out:
+        _write_reframed(folder / VALIDATION, key, corpus.held_out, old)
+    new, dtype = Framing.of(corpus.tokenizer), id_type(corpus.tokenizer)
+    with (folder / TOKENS).open("wb") as file:
+        file.write(np.array(new.start, dtype).data)
+        for ids in corpus.select([(len(old.start), len(corpus))]).blocks():
+            # A separator's first id marks the place. Its second is BOS, which occurs nowhere else.
+            is_text = ~np.isin(ids, old.separator)
+            places = np.cumsum(is_text)[np.isin(ids, old.separator[:1])]
+            separators = np.tile(np.array(new.separator, dtype), len(places))
+            file.write(np.insert(ids[is_text], np.repeat(places, len(new.separator)), separators).data)
+    facts = {"is_chat": False, "is_complete": True, "counts": corpus.counts, "max_tokens": None}
+    write_manifest(folder, corpus.tokenizer, source=str(corpus.folder), key=key, framing=new, **facts)
 
 
 def _bind(corpus: Corpus, tokenizer: Tokenizer) -> Corpus:
     """Give `corpus` the caller's tokenizer, which must be the one that made it."""
     theirs = corpus.tokenizer
-    if theirs.digest != tokenizer.digest:
+    if theirs.digest != tokenizer.digest or theirs.size > tokenizer.size:
         raise SlmError(
             f"{corpus.folder} was prepared with the vocabulary {theirs}, not with {tokenizer}. "
             "Choose that one (--tokenizer, or tokenizer.kind in a recipe), or give the text itself."
         )
+    held_out = _bind(corpus.held_out, tokenizer) if corpus.held_out else None
     if corpus.is_chat:
         tokenizer = chat_tokenizer(corpus, tokenizer)
-    return replace(corpus, tokenizer=tokenizer)
+    return replace(corpus, tokenizer=tokenizer, held_out=held_out)

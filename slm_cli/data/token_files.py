@@ -1,29 +1,23 @@
 """Token files written by other tools: headerless (nanoGPT, llama2.c, CyberSLM) or with llm.c's header."""
 
-import logging
-import re
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from slm_cli.data.corpus import TOKENS, Corpus, id_type, map_array
 from slm_cli.data.sources import Source, hash_files
-from slm_cli.errors import SlmError, UsageError
+from slm_cli.errors import SlmError
 from slm_cli.progress import Progress
 from slm_cli.text.tokenizer import Ids, Tokenizer
 from slm_cli.text.vocabularies import load_tokenizer
 
-log = logging.getLogger(__name__)
-
 _HEADER_BYTES = 1024
 _STEP = 1 << 24
 _VERSION_BY_MAGIC = {20240520: 1, 20240801: 7}
-_VALIDATION_NAME = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])", re.IGNORECASE)
 
 
 def open_token_files(source: Source, tokenizer: Tokenizer, progress: Progress) -> Corpus:
-    """Files named `val` are held out from the others. Where some are named `train`, only those train."""
+    """The files where they lie. Nothing is copied."""
     theirs = token_files_tokenizer(source)
     if theirs and theirs.digest != tokenizer.digest:
         meta = source.files[0].with_name("meta.pkl")
@@ -31,15 +25,11 @@ def open_token_files(source: Source, tokenizer: Tokenizer, progress: Progress) -
             f"{source} was made with the vocabulary in {meta}, not with {tokenizer}. "
             f"Give --tokenizer {meta} (tokenizer.path in a recipe)."
         )
-    val = [path for path in source.files if _VALIDATION_NAME.search(path.name)]
-    rest = [path for path in source.files if path not in val]
-    train = [path for path in rest if "train" in path.name.lower()] or rest
-    if not train:
-        return _corpus(source.files, tokenizer, progress)
-    if others := sorted(path.name for path in {*source.files} - {*train, *val}):
-        log.info("Leaving out %s, named neither train nor val.", ", ".join(others))
-    held_out = _corpus(val, tokenizer, progress) if val else None
-    return replace(_corpus(train, tokenizer, progress), held_out=held_out)
+    shards = [_open(path, tokenizer) for path in source.files]
+    held_out = (
+        open_token_files(validation, tokenizer, progress) if (validation := source.validation) else None
+    )
+    return Corpus(shards, tokenizer, hash_files(source.files, progress, source.size), held_out=held_out)
 
 
 def copy_token_files(
@@ -47,26 +37,17 @@ def copy_token_files(
 ) -> bool:
     """Join the files in a prepared folder, which binds them to their tokenizer. True if all was copied."""
     corpus = open_token_files(source, tokenizer, progress)
-    if corpus.held_out:
-        raise UsageError(
-            f"{source} is already tokenised and split. Train on it as it is, with --data {source}."
-        )
-    total = min(len(corpus), max_tokens or len(corpus))
+    wanted = corpus.select([(0, max_tokens or len(corpus))])
     with (folder / TOKENS).open("wb") as file:
-        for start in range(0, total, _STEP):
-            file.write(corpus.read(start, min(start + _STEP, total)).astype(id_type(tokenizer)).data)
-    return total == len(corpus)
+        for ids in wanted.blocks():
+            file.write(ids.astype(id_type(tokenizer)).data)
+    return len(wanted) == len(corpus)
 
 
 def token_files_tokenizer(source: Source) -> Tokenizer | None:
     """The characters that nanoGPT lists beside its token files."""
     meta = source.files[0].with_name("meta.pkl")
     return load_tokenizer(meta) if meta.is_file() else None
-
-
-def _corpus(paths: list[Path], tokenizer: Tokenizer, progress: Progress) -> Corpus:
-    size = sum(path.stat().st_size for path in paths)
-    return Corpus([_open(path, tokenizer) for path in paths], tokenizer, hash_files(paths, progress, size))
 
 
 def _open(path: Path, tokenizer: Tokenizer) -> Ids:

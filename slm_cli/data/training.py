@@ -1,183 +1,309 @@
 """What a run trains and validates on."""
 
-from collections import Counter
-from dataclasses import dataclass
-from itertools import accumulate
-
-import numpy as np
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from slm_cli.data.corpus import Corpus
 from slm_cli.data.encoding import SEQUENCE_GROUP
+from slm_cli.data.held_out import Wanted, split_sequences, split_texts
+from slm_cli.data.parts import (
+    MAX_HELD_OUT_SEQUENCES,
+    MAX_HELD_OUT_TOKENS,
+    Part,
+    check_held_out_size,
+    sequence_part,
+    text_part,
+)
 from slm_cli.data.prepare import prepare
 from slm_cli.data.sources import Source, hash_values
-from slm_cli.data.windows import Batch, Int64s, SequenceWindows, Span, TextWindows, Windows, pack, permute
+from slm_cli.data.version1 import split as version1
+from slm_cli.data.windows import STREAM_GROUP, Batch, Mixture, Windows
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.numbers import short_count
 from slm_cli.progress import Progress, silent
 from slm_cli.text.tokenizer import Tokenizer
 
-__all__ = ["Batch", "TrainingData", "Windows", "training_data"]
+__all__ = ["Batch", "DataSpec", "TrainingData", "Windows", "training_data"]
 
-STREAM_GROUP = 2048
-"""A stream of text is read and shuffled in groups of this many windows."""
+_LEAST_HELD_OUT_TOKENS = 4096  # of a small corpus, if that is no more than a tenth
+_QUOTA_SCALE = 10**6
 
-_MAX_HELD_OUT_TOKENS = 1 << 20
-_MAX_HELD_OUT_SEQUENCES = 500
-_TOO_LITTLE = "Give more data or lower model.block_size"
+
+@dataclass(frozen=True)
+class DataSpec:
+    """The data that a run asks for."""
+
+    sources: tuple[Source, ...]
+    val_source: Source | None = None
+    val_fraction: float | None = None
+    """How much to hold out of a source without validation files: None picks a size, and 0 holds none."""
+    weights: tuple[float, ...] | None = None
+    """Each source's share of the tokens. Without them, shares follow size."""
+
+    def __post_init__(self) -> None:
+        if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
+            raise UsageError(f"data.val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
+        if self.weights and len(self.weights) != len(self.sources):
+            raise UsageError(
+                f"data.weights has {len(self.weights)} numbers for {len(self.sources)} sources. "
+                "Give one for each --data, in the same order."
+            )
+        names = list(map(str, self.sources))
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise UsageError(f"{repeated} is given twice. To train on more of it, set data.weights.")
+
+    @classmethod
+    def of(cls, sources: Sequence[Source], val_source: Source | None = None, **settings: Any) -> "DataSpec":
+        """With the files of `val_source` taken out of the sources that also hold them."""
+        if val_source and val_source.version > 1:
+            val_source = val_source.for_scoring
+            reserved = frozenset(path.resolve() for path in val_source.files)
+            sources = [replace(source, reserved=reserved) for source in sources]
+            if val_source.stream_split and val_source.stream_split in (each.stream_split for each in sources):
+                raise SlmError(
+                    f"data.val_source names the split of {val_source} that the run trains on. Name another, "
+                    "as in hf:NAME:CONFIG:validation, or remove the setting to hold out a part."
+                )
+        return cls(tuple(sources), val_source, **settings)
+
+
+class Validation(NamedTuple):
+    name: str
+    windows: Windows
+    share: float
+    """Its weight in the run's validation loss."""
+    corpus: Corpus | None
+    """None if the windows are those that train."""
 
 
 @dataclass(frozen=True)
 class TrainingData:
     train: Windows
-    val: Windows
+    validation: list[Validation]
+    is_held_out: bool
+    """Whether the validation data is never trained on."""
     digest: str
     """Changes with the data and its split, but not when more of a stream is read."""
     tokenizer: Tokenizer
     """For conversations, with the chat template that was used."""
     is_chat: bool
     summary: str
-    version: int
+    spec: DataSpec
+    corpora: list[Corpus]
+    """Each source's tokens, before the split."""
+    block_size: int
+    max_tokens: int | None
+    decisions: dict[str, Any]
+    """What was settled from the first budget. A resume passes it back, and so keeps its split and mixture."""
 
 
 def training_data(
-    source: Source,
+    spec: DataSpec,
     tokenizer: Tokenizer,
     block_size: int,
     *,
-    val_source: Source | None = None,
-    val_fraction: float | None = None,
     max_tokens: int | None = None,
+    decisions: dict[str, Any] | None = None,
     progress: Progress = silent,
 ) -> TrainingData:
-    """`max_tokens` is the run's budget: a stream is read no further, but files are always read whole.
-
-    Without `val_source`, `val_fraction` of the data is held out: None picks a size, and 0 validates on
-    the training data. Of a stream, that is a fraction of its first group.
-    """
-    if val_fraction is not None and not 0 <= val_fraction < 1:
-        raise UsageError(f"data.val_fraction must be at least 0 and below 1, not {val_fraction}.")
-    group = STREAM_GROUP * block_size
-    needed = (-(-max_tokens // group) + 1) * group + 1 if max_tokens and source.is_stream else None
-    corpus = prepare(source, tokenizer, max_tokens=needed, progress=progress)
-    val_corpus = corpus.held_out
-    if val_source:
-        needed = _MAX_HELD_OUT_TOKENS if val_source.is_stream else None
-        val_corpus = prepare(val_source, tokenizer, max_tokens=needed, progress=progress)
-        val_corpus = val_corpus.held_out or val_corpus
-        if val_corpus.is_chat != corpus.is_chat:
-            raise SlmError(f"Only one of {source} and {val_source} holds conversations. Give two of a kind.")
-
-    split = _split_sequences if corpus.has_sequences else _split_text
-    train, val, remarks = split(source, corpus, block_size, 0 if val_corpus else val_fraction)
-    if val_corpus:
-        origin = val_source or source
-        if origin.is_stream and not val_corpus.has_sequences:  # the cache may hold more than was asked for
-            val = _text_windows(origin, val_corpus, 0, min(len(val_corpus), _MAX_HELD_OUT_TOKENS), block_size)
-        else:
-            val = split(origin, val_corpus, block_size, 0)[0]
-
-    if val is train:
-        remarks.append("validating on the training data")
+    """`max_tokens` is the run's budget: a stream is read no further, but files are always read whole."""
+    decisions = dict(decisions or {})
+    budgets = [max_tokens and math.ceil(max_tokens * share) for share in _most_shares(spec)]
+    needed = [_tokens_to_read(*pair, block_size) for pair in zip(spec.sources, budgets, strict=True)]
+    corpora = [
+        prepare(source, tokenizer, max_tokens=tokens, progress=progress)
+        for source, tokens in zip(spec.sources, needed, strict=True)
+    ]
+    given = _given_validation(spec, corpora, tokenizer, progress)
+    if spec.sources[0].version == 1 and len(corpora) == 1:
+        source, corpus, given = spec.sources[0], corpora[0], given or corpora[0].held_out
+        parts = [version1.split(source, corpus, spec.val_source, given, spec.val_fraction, block_size)]
+        is_disjoint = True
     else:
-        remarks.append(f"{short_count(val.tokens)} tokens held out")
-    # A stream is known by its first draws, which stay as they are however far it is read.
-    identity = _first_draws(train) if source.is_stream else (corpus.digest, train.tokens)
-    val_identity = None if val is train else (val.tokens, _first_draws(val))
-    digest = hash_values(tokenizer.digest, block_size, identity, val_identity)
-    summary = "; ".join([corpus.summary, *remarks])
-    return TrainingData(train, val, digest, corpus.tokenizer, corpus.is_chat, summary, source.version)
+        # The cache may hold more of a stream than this budget needs, which must make no difference.
+        corpora = [_as_if_read_to(*pair) for pair in zip(corpora, needed, strict=True)]
+        decisions.setdefault("extents", [None if corpus.is_complete else len(corpus) for corpus in corpora])
+        is_disjoint, parts = _split(spec, corpora, given, block_size, decisions["extents"])
+
+    if len(parts) == 1:
+        train, shares = parts[0].train, [1.0]
+    else:
+        quotas = decisions.setdefault("quotas", _quotas(parts, spec.weights))
+        train = mixture = Mixture([part.train for part in parts], quotas)
+        shares = mixture.token_shares
+    validation = _validation(spec, parts, shares)
+    is_held_out = is_disjoint and validation[0].corpus is not None
+    chat_corpus = next((corpus for corpus in corpora if corpus.is_chat), None)
+    return TrainingData(
+        train=train,
+        validation=validation,
+        is_held_out=is_held_out,
+        digest=_digest(spec, corpora, parts, tokenizer, block_size),
+        tokenizer=(chat_corpus or corpora[0]).tokenizer,
+        is_chat=chat_corpus is not None,
+        summary=_summary(spec, corpora, parts, shares, is_disjoint),
+        spec=spec,
+        corpora=corpora,
+        block_size=block_size,
+        max_tokens=max_tokens,
+        decisions=decisions,
+    )
+
+
+def _most_shares(spec: DataSpec) -> list[float]:
+    """The part of the budget that each source may have to supply."""
+    return (
+        [weight / sum(spec.weights) for weight in spec.weights] if spec.weights else [1] * len(spec.sources)
+    )
+
+
+def _tokens_to_read(source: Source, budget: int | None, block_size: int) -> int | None:
+    """Whole groups for the budget, one for what is held out, and one for copies of that."""
+    if not (budget and source.is_stream):
+        return None
+    group, spare_groups = STREAM_GROUP * block_size, 1 if source.version == 1 else 2
+    return (math.ceil(budget / group) + spare_groups) * group + 1
+
+
+def _as_if_read_to(corpus: Corpus, tokens: int | None) -> Corpus:
+    """`tokens` is None for anything but a stream with a budget. That is used whole, as far as it goes."""
+    return replace(corpus, is_complete=True) if tokens is None else corpus.head(tokens, SEQUENCE_GROUP)
+
+
+def _given_validation(
+    spec: DataSpec, corpora: list[Corpus], tokenizer: Tokenizer, progress: Progress
+) -> Corpus | None:
+    source = spec.val_source
+    if source is None:
+        return None
+    tokens = MAX_HELD_OUT_TOKENS if source.is_stream else None
+    corpus = prepare(source, tokenizer, max_tokens=tokens, progress=progress)
+    corpus = corpus.held_out or corpus
+    if all(corpus.is_chat != other.is_chat for other in corpora):
+        raise SlmError(f"Only one of {spec.sources[0]} and {source} holds conversations. Give two of a kind.")
+    return corpus if source.version == 1 else _as_if_read_to(corpus, tokens)
+
+
+def _split(
+    spec: DataSpec, corpora: list[Corpus], given: Corpus | None, block_size: int, extents: list[int | None]
+) -> tuple[bool, list[Part]]:
+    """Whether the validation data is unlike the training data, and each source's windows."""
+    # data.val_source validates the whole run. It is listed with the first source.
+    named = [given, *[None] * (len(corpora) - 1)] if given else [corpus.held_out for corpus in corpora]
+    wanted = [
+        Wanted(extent=extent) if given or own else _wanted(spec, source, corpus, block_size, extent)
+        for source, corpus, own, extent in zip(spec.sources, corpora, named, extents, strict=True)
+    ]
+    is_disjoint, parts = True, {}
+    for has_sequences in (False, True):
+        members = [index for index, corpus in enumerate(corpora) if corpus.has_sequences == has_sequences]
+        group = (
+            [corpora[index] for index in members],
+            [wanted[index] for index in members],
+            [corpus for corpus in named if corpus and corpus.has_sequences == has_sequences],
+        )
+        if has_sequences:
+            sequences = split_sequences(*group)
+            for index, chosen, held_out, copies in zip(members, *sequences, strict=True):
+                source, held_out = spec.sources[index], named[index] or held_out
+                parts[index] = sequence_part(source, corpora[index], chosen, held_out, copies, block_size)
+        else:
+            texts = split_texts(*group)
+            is_disjoint = texts.is_disjoint
+            for index, train, held_out, copies in zip(members, *texts[:3], strict=True):
+                source, held_out = spec.sources[index], named[index] or held_out
+                least = block_size + 1 if len(corpora) == 1 else 2
+                parts[index] = text_part(source, corpora[index], train, held_out, copies, block_size, least)
+    return is_disjoint, [parts[index] for index in range(len(corpora))]
+
+
+def _wanted(spec: DataSpec, source: Source, corpus: Corpus, block_size: int, extent: int | None) -> Wanted:
+    """Of a stream, the size is reckoned from its first group, and so is the same for every budget."""
+    fraction = spec.val_fraction
+    if fraction == 0:
+        return Wanted(extent=extent)
+    if corpus.has_sequences:
+        total = int(corpus.conversation_numbers[-1]) + 1
+        total = min(total, SEQUENCE_GROUP) if source.is_stream else total
+        if fraction is None:
+            size = min(total // 10, MAX_HELD_OUT_SEQUENCES)
+        else:
+            size = min(max(round(total * fraction), 1), total - 1)
+        return Wanted(size, max(size, total // 10), extent)
+
+    total = min(len(corpus), STREAM_GROUP * block_size) if source.is_stream else len(corpus)
+    if fraction is not None:
+        size = round(total * fraction)
+    elif source.is_stream:
+        size = total // 10
+    else:  # 2% of the text, but more of a small one and less of a huge one
+        enough = max(8 * (block_size + 1), _LEAST_HELD_OUT_TOKENS)
+        size = min(max(total // 50, min(total // 10, enough)), max(MAX_HELD_OUT_TOKENS, block_size + 1))
+    if len(spec.sources) == 1:
+        check_held_out_size(source, total, size, block_size, fraction)
+    return Wanted(size, max(size, total // 10), extent)
+
+
+def _quotas(parts: list[Part], weights: Sequence[float] | None) -> list[int]:
+    """How many windows each source gives for every sum(quotas) that are drawn."""
+    if weights is None:
+        return [len(part.train) for part in parts]
+    windows = [
+        weight * len(part.train) / part.train.tokens for part, weight in zip(parts, weights, strict=True)
+    ]
+    return [max(1, round(_QUOTA_SCALE * count / sum(windows))) for count in windows]
+
+
+def _validation(spec: DataSpec, parts: list[Part], shares: list[float]) -> list[Validation]:
+    """Sources with nothing held out are not validated, unless that is true of all."""
+    names = [str(spec.val_source or source) for source in spec.sources]
+    held_out = [
+        Validation(name, part.val, share, part.held_out)
+        for name, part, share in zip(names, parts, shares, strict=True)
+        if part.val
+    ]
+    chosen = held_out or [
+        Validation(str(source), part.train, share, None)
+        for source, part, share in zip(spec.sources, parts, shares, strict=True)
+    ]
+    total = sum(each.share for each in chosen)
+    return [each._replace(share=each.share / total) for each in chosen]
+
+
+def _digest(
+    spec: DataSpec, corpora: list[Corpus], parts: list[Part], tokenizer: Tokenizer, block_size: int
+) -> str:
+    facts: list[object] = [tokenizer.digest, block_size]
+    for source, corpus, part in zip(spec.sources, corpora, parts, strict=True):
+        # A stream is known by its first draws, which stay as they are however far it is read.
+        facts.append(_first_draws(part.train) if source.is_stream else (corpus.digest, part.train.tokens))
+        facts.append((part.val.tokens, _first_draws(part.val)) if part.val else None)
+    return hash_values(*facts, *(spec.weights or ()))
 
 
 def _first_draws(windows: Windows) -> str:
     return hash_values(windows.take(windows.shuffled(0, 0, min(len(windows), 16))).inputs.tolist())
 
 
-def _split_text(
-    source: Source, corpus: Corpus, block_size: int, fraction: float | None
-) -> tuple[Windows, Windows, list[str]]:
-    """Hold out the end of files, and the start of a stream."""
-    total, window, group = len(corpus), block_size + 1, STREAM_GROUP * block_size
-    base = min(total, group) if source.is_stream else total
-    if fraction is not None:
-        held = round(base * fraction)
-    elif source.is_stream:
-        held = base // 10
-    else:  # 2%, or up to 10% if that is what makes eight windows
-        held = min(max(total // 50, min(total // 10, 8 * window)), max(_MAX_HELD_OUT_TOKENS, window))
-    if fraction != 0 and held < window:
-        raise SlmError(
-            f"{source} has too little text: found {total:,} tokens, of which {held:,} would be held out, "
-            f"and a window needs {window:,}, so {round(window / (fraction or 0.1)):,} are needed in all. "
-            f"{_TOO_LITTLE}, or set data.val_fraction=0 to validate on the training data."
-        )
-    if source.is_stream:
-        stop = total if corpus.is_complete else held + (total - held - 1) // group * group + 1
-        train = _text_windows(source, corpus, held, stop, block_size)
-        train.group_ends = [*range(STREAM_GROUP, len(train), STREAM_GROUP), len(train)]
-        return train, TextWindows(corpus, 0, held, block_size) if held else train, []
-    train = _text_windows(source, corpus, 0, total - held, block_size)
-    return train, TextWindows(corpus, total - held, total, block_size) if held else train, []
-
-
-def _text_windows(source: Source, corpus: Corpus, start: int, stop: int, block_size: int) -> Windows:
-    if stop - start <= block_size:
-        raise SlmError(
-            f"{source} has too little text: found {stop - start:,} tokens where one window needs "
-            f"{block_size + 1:,}. {_TOO_LITTLE}."
-        )
-    return TextWindows(corpus, start, stop, block_size)
-
-
-def _split_sequences(
-    source: Source, corpus: Corpus, block_size: int, fraction: float | None
-) -> tuple[Windows, Windows, list[str]]:
-    """Hold out whole conversations or lines, drawn at random, since files are often sorted by topic."""
-    assert corpus.ends is not None
-    count = len(corpus.ends)
-    base = min(count, SEQUENCE_GROUP) if source.is_stream else count
-    if fraction is None:
-        held = min(base // 10, _MAX_HELD_OUT_SEQUENCES)
-    else:
-        held = min(max(round(base * fraction), 1), base - 1) if fraction else 0
-    is_held = np.zeros(count, bool)
-    is_held[permute(np.arange(held), base, "held out")] = True
-
-    losses: Counter[str] = Counter()
-    groups = [
-        _windows(corpus, start + np.flatnonzero(~is_held[start : start + SEQUENCE_GROUP]), block_size, losses)
-        for start in range(0, count, SEQUENCE_GROUP)
-    ]
-    train = SequenceWindows(corpus, [window for group in groups for window in group], block_size)
-    val = SequenceWindows(corpus, _windows(corpus, np.flatnonzero(is_held), block_size, losses), block_size)
-    if not len(train):
-        cause = f"no reply starts within {block_size:,} tokens. Raise model.block_size or shorten the rows"
-        raise SlmError(
-            f"In {source}, {cause if corpus.is_chat else 'no line has two words. Give other data'}."
-        )
-    if source.is_stream:
-        train.group_ends = list(accumulate(map(len, groups)))
-    return train, val if len(val) else train, [f"{n:,} {what}" for what, n in losses.items() if n]
-
-
-def _windows(corpus: Corpus, chosen: Int64s, block_size: int, losses: Counter[str]) -> list[list[Span]]:
-    """Conversations are cut to the context and packed. Each line of words has windows of its own."""
-    assert corpus.ends is not None and corpus.targets is not None
-    starts = np.where(chosen > 0, corpus.ends[chosen - 1], 0)
-    spans = list(zip(starts.tolist(), (corpus.ends[chosen] - starts - 1).tolist(), strict=True))
-    if not corpus.is_chat:
-        return [
-            [(start + at, min(block_size, length - at))]
-            for start, length in spans
-            for at in range(0, length, block_size)
-        ]
-    kept = []
-    for start, length in spans:
-        if length > block_size:
-            replies = np.flatnonzero(corpus.targets[start + 1 :][:block_size])
-            losses[
-                "cut to the context" if len(replies) else "skipped with the whole reply past the context"
-            ] += 1
-            length = int(replies[-1]) + 1 if len(replies) else 0
-        if length:
-            kept.append((start, length))
-    return pack(kept, block_size)
+def _summary(
+    spec: DataSpec, corpora: list[Corpus], parts: list[Part], shares: list[float], is_disjoint: bool
+) -> str:
+    """A line for each source."""
+    validates_on_training = not any(part.val for part in parts)
+    lines = []
+    for source, corpus, part, share in zip(spec.sources, corpora, parts, shares, strict=True):
+        remarks = [corpus.summary, *part.remarks]
+        if spec.val_source and corpus.held_out:
+            remarks.append("its own validation files are left out")
+        if part.val:
+            origin = f" in {spec.val_source}" if spec.val_source else ""
+            origin = origin or (" in its validation files" if corpus.held_out else "")
+            role = f"held out{origin}" if is_disjoint else f"to validate{origin}, most of which also train"
+            remarks.append(f"{short_count(part.val.tokens)} tokens {role}")
+        elif validates_on_training:
+            remarks.append("validating on the training data")
+        prefix = f"{source}, {share:.0%} of the run: " if len(parts) > 1 else ""
+        lines.append(prefix + "; ".join(remarks))
+    return "\n".join(lines)

@@ -2,17 +2,19 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+from slm_cli.data.cache import only_writer
 from slm_cli.data.documents import Reader, open_reader
-from slm_cli.data.prepare import only_writer, prepared_tokenizer
+from slm_cli.data.prepare import check_files, prepared_tokenizer
 from slm_cli.data.sources import Source, hash_values
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import atomic, cache_dir
 from slm_cli.machine import usable_cpus
 from slm_cli.progress import Progress, silent
+from slm_cli.text.chat import Chat
 from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.text.vocabularies import load_tokenizer
 
@@ -39,38 +41,45 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-def train_tokenizer(source: Source, vocab_size: int, progress: Progress = silent) -> Tokenizer:
+def train_tokenizer(sources: Sequence[Source], vocab_size: int, progress: Progress = silent) -> Tokenizer:
     """The same text and size always give the same vocabulary, which is cached."""
     if not MIN_SIZE <= vocab_size <= MAX_SIZE:
         raise UsageError(
             f"The vocabulary size must be from {MIN_SIZE} (256 bytes, four control tokens and a piece) "
             f"to {MAX_SIZE:,}, not {vocab_size:,}."
         )
-    if source.is_prepared or source.is_token_files:
-        theirs = prepared_tokenizer(source)
-        if theirs and (theirs.kind, theirs.size) == ("sentencepiece", vocab_size):
-            return theirs
-        raise SlmError(
-            f"{source} holds tokens, and a vocabulary is trained on text. "
-            "Give the text, or name the tokenizer that made them (tokenizer.path in a recipe)."
-        )
-    key = hash_values(source.fingerprint(progress), vocab_size, _SETTINGS)
+    for source in sources:
+        if source.is_prepared or source.is_token_files:
+            theirs = prepared_tokenizer(source)
+            if theirs and (theirs.kind, theirs.size) == ("sentencepiece", vocab_size):
+                return theirs
+            raise SlmError(
+                f"{source} holds tokens, and a vocabulary is trained on text. "
+                "Give the text, or name the tokenizer that made them (tokenizer.path in a recipe)."
+            )
+    key = hash_values([source.fingerprint(progress) for source in sources], vocab_size, _SETTINGS)
     path = cache_dir() / "tokenizers" / f"{key}.model"
     if not path.exists():
         with only_writer(path):
             if not path.exists():  # unless another rank just wrote it
-                model = _train(source, vocab_size, progress)
+                model = _train(sources, vocab_size, progress)
                 with atomic(path) as draft:
                     draft.write_bytes(model)
     return load_tokenizer(path)
 
 
-def _train(source: Source, vocab_size: int, progress: Progress) -> bytes:
+def _train(sources: Sequence[Source], vocab_size: int, progress: Progress) -> bytes:
     import sentencepiece
 
-    sample = _sample(source, min(vocab_size * _SAMPLE_CHARS_PER_PIECE, _MAX_SAMPLE_CHARS), progress)
+    budget = min(vocab_size * _SAMPLE_CHARS_PER_PIECE, _MAX_SAMPLE_CHARS) // len(sources)
+    sample: list[str] = []
+    for source in sources:
+        check_files(source)
+        sample += _sample(source, budget, progress)
+        source.check_unchanged()
+    names = " and ".join(map(str, sources))
     if not any(map(str.strip, sample)):
-        raise SlmError(f"{source} holds no text to train a vocabulary on. Give other data.")
+        raise SlmError(f"{names} holds no text to train a vocabulary on. Give other data.")
     progress("Training the tokenizer", 0, None)
     model = io.BytesIO()
     try:
@@ -90,7 +99,7 @@ def _train(source: Source, vocab_size: int, progress: Progress) -> bytes:
             cause = f"needs at least {least[1]} pieces for its characters. Raise {setting}"
         else:
             cause = f"was refused by SentencePiece ({error}). Give other data"
-        raise SlmError(f"Cannot train a vocabulary of {vocab_size:,}: {source} {cause}.") from error
+        raise SlmError(f"Cannot train a vocabulary of {vocab_size:,}: {names} {cause}.") from error
     return model.getvalue()
 
 
@@ -118,6 +127,12 @@ def _sample(source: Source, budget: int, progress: Progress) -> list[str]:
 def _excerpts(reader: Reader) -> Iterator[str]:
     with closing(reader.read()) as records:
         for record in records:
-            for part in [record] if isinstance(record, str) else record:
-                text = part if isinstance(part, str) else part["content"]
+            texts = (
+                record.texts()
+                if isinstance(record, Chat)
+                else [record]
+                if isinstance(record, str)
+                else record
+            )
+            for text in texts:
                 yield from (text[at : at + _EXCERPT_CHARS] for at in range(0, len(text), _EXCERPT_CHARS))

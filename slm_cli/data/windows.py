@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from math import isqrt
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from slm_cli.arch.config import IGNORED
 from slm_cli.data.corpus import Corpus
 
 Int64s = NDArray[np.int64]
+
+STREAM_GROUP = 2048
+"""A stream of text is read and shuffled in groups of this many windows."""
 
 
 class Batch(NamedTuple):
@@ -38,6 +42,11 @@ class Windows(ABC):
 
     @abstractmethod
     def take(self, indices: Iterable[int]) -> Batch: ...
+
+    def spread(self, most: int) -> Int64s:
+        """Up to `most` windows, evenly spaced."""
+        count = min(most, len(self))
+        return np.arange(count) * len(self) // count
 
     def shuffled(self, seed: int, start: int, count: int) -> Int64s:
         """Draws `start` to `start + count` of an endless run of epochs, each with every window once."""
@@ -101,6 +110,48 @@ class SequenceWindows(Windows):
                 at += length
                 documents[row, at:] += 1  # padding is one more document
         return Batch(inputs, targets, documents if self._corpus.is_chat else None)
+
+
+class Mixture(Windows):
+    """Several sources, interleaved evenly in the proportions of `quotas`. Each has epochs of its own."""
+
+    def __init__(self, parts: Sequence[Windows], quotas: Sequence[int]) -> None:
+        self._parts, self._quotas = parts, quotas
+        self._offsets = [0, *accumulate(map(len, parts))]
+        self.tokens = sum(part.tokens for part in parts)
+        drawn_tokens = [quota * part.tokens / len(part) for part, quota in zip(parts, quotas, strict=True)]
+        self.token_shares = [tokens / sum(drawn_tokens) for tokens in drawn_tokens]
+
+    def __len__(self) -> int:
+        return self._offsets[-1]
+
+    def shuffled(self, seed: int, start: int, count: int) -> Int64s:
+        """Each source in turn takes its share of the draws that are left, spaced as in Bresenham's line."""
+        drawn = np.empty(count, np.int64)
+        places = np.arange(count)
+        remaining_quota = sum(self._quotas)
+        for part, quota, offset in zip(self._parts, self._quotas, self._offsets, strict=False):
+            taken = [draw * quota // remaining_quota for draw in range(start, start + len(places) + 1)]
+            is_mine = np.diff(taken) > 0
+            drawn[places[is_mine]] = offset + part.shuffled(seed, taken[0], taken[-1] - taken[0])
+            start, places, remaining_quota = start - taken[0], places[~is_mine], remaining_quota - quota
+        return drawn
+
+    def take(self, indices: Iterable[int]) -> Batch:
+        indices = np.fromiter(indices, np.int64)
+        owners = np.searchsorted(self._offsets, indices, side="right") - 1
+        batches = [
+            part.take(indices[owners == number] - self._offsets[number])
+            for number, part in enumerate(self._parts)
+        ]
+        order = np.argsort(np.argsort(owners, kind="stable"))  # back from by source to as asked
+        inputs = np.concatenate([batch.inputs for batch in batches])[order]
+        targets = np.concatenate([batch.targets for batch in batches])[order]
+        if all(batch.documents is None for batch in batches):
+            return Batch(inputs, targets, None)
+        # Beside conversations, a window of text is one document.
+        documents = [np.zeros_like(b.inputs) if b.documents is None else b.documents for b in batches]
+        return Batch(inputs, targets, np.concatenate(documents)[order])
 
 
 def pack(spans: list[Span], block_size: int) -> list[list[Span]]:

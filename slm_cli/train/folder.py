@@ -9,13 +9,14 @@ from pathlib import Path
 
 import filelock
 
-from slm_cli.checkpoint.native import DamagedCheckpoint, Native, load_native, save_native
+from slm_cli.checkpoint.native import Checkpoint, DamagedCheckpoint, load_native, save_native
 from slm_cli.errors import SlmError
 from slm_cli.files import clear_partials
 
 log = logging.getLogger(__name__)
 
-RUN_VERSION = 1
+RUN_VERSION = 2
+"""Version 2 adds `reading_version`, `data_decisions` and `trained_on` to a save's info."""
 
 # Windows refuses to rename, replace or remove a file that any process has open or memory-mapped.
 _MAPPING_LOCKS_FILES = os.name == "nt"
@@ -61,7 +62,7 @@ class RunFolder:
                     for folder in created:
                         folder.rmdir()
 
-    def last_save(self) -> Native | None:
+    def last_save(self) -> Checkpoint | None:
         """The newest checkpoint that is whole. Changes nothing."""
         self._damaged = []
         for path in filter(Path.exists, (self.incoming, self.latest, self.previous)):
@@ -81,7 +82,7 @@ class RunFolder:
             )
         return None
 
-    def best_save(self) -> Native | None:
+    def best_save(self) -> Checkpoint | None:
         """The checkpoint with the lowest held-out loss, if it is whole. Call it after `last_save`."""
         if self.incoming_best.exists():
             try:
@@ -93,7 +94,7 @@ class RunFolder:
         log.warning("%s is damaged, and will be replaced by later weights.", self.best)
         return None
 
-    def begin(self, saved: Native | None) -> None:
+    def begin(self, saved: Checkpoint | None) -> None:
         """Clear what a crash left, and make `saved`, which `last_save` gave, the latest."""
         self._mark.write_text("saved\n" if saved else "")
         for path in self._files:
@@ -115,7 +116,7 @@ class RunFolder:
         if not self._mark.stat().st_size:
             self._mark.write_text("saved\n")
 
-    def mend(self, saved: Native, has_best: bool) -> None:
+    def mend(self, saved: Checkpoint, has_best: bool) -> None:
         """Put right a finished run that was killed before its last rename, or has lost its best."""
         if self.incoming.exists() or self.incoming_best.exists():
             self.begin(saved)
@@ -139,7 +140,7 @@ class RunFolder:
         ):
             _rename_unless_open(self.incoming, self.latest)
 
-    def _load(self, path: Path) -> Native:
+    def _load(self, path: Path) -> Checkpoint:
         checkpoint = load_native(path)
         version = checkpoint.info.get("run_version")
         if version is None or (path not in (self.best, self.incoming_best) and not checkpoint.state):

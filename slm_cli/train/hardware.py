@@ -1,8 +1,7 @@
-"""How to run on this device: precision, compilation and micro-batch, and what they will cost."""
+"""The training device: its precision, speed and memory, and the micro-batch that fits it."""
 
-import ctypes
 import logging
-import platform
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import torch
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import count_parameters, tensor_table
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, is_out_of_memory
 from slm_cli.machine import usable_memory
 from slm_cli.model.device import MAX_INNER_SIZE, has_fast_bf16
 from slm_cli.numbers import short_bytes, short_count
@@ -28,7 +27,7 @@ _PEAKS = {
     "L40S": 362, "V100": 125,
 }  # fmt: skip
 _MICRO_TOKENS = {"cuda": 65_536, "mps": 8192, "cpu": 1024}  # beyond these, a pass gets no faster
-_COMPILE_REPAID_AFTER = {"cuda": 10, "cpu": 900}  # seconds of arithmetic at the peak rate
+_MATMUL_SIZE = {"cuda": 4096, "mps": 2048, "cpu": 512}
 TYPICAL_MFU = 0.4  # for estimates made before the first step
 
 
@@ -63,12 +62,34 @@ def find_hardware(device: torch.device, precision: str) -> Hardware:
     if precision == "auto":
         precision = "bf16" if has_fast_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
     if device.type == "cuda":
-        torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
         name = torch.cuda.get_device_name(device)
         listed = next((peak * 1e12 for card, peak in _PEAKS.items() if card in name), None)
         if listed and precision != "fp32":
             return Hardware(device, precision, listed)
     return Hardware(device, precision, _measure_matmul(device, DTYPES[precision]))
+
+
+@contextmanager
+def torch_settings(hardware: Hardware) -> Iterator[None]:
+    """Allow TF32 beside 16-bit arithmetic. That setting and the random generators are restored afterwards."""
+    device = hardware.device
+    precision = torch.get_float32_matmul_precision() if device.type == "cuda" else None
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+        if precision:
+            torch.set_float32_matmul_precision("highest" if hardware.precision == "fp32" else "high")
+        try:
+            yield
+        finally:
+            if precision:
+                torch.set_float32_matmul_precision(precision)
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seed the CPU and this device. `torch.manual_seed` would reseed every other GPU too."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 def flops_per_token(config: ModelConfig, context: int) -> int:
@@ -79,13 +100,34 @@ def flops_per_token(config: ModelConfig, context: int) -> int:
 
 def estimate_memory(config: ModelConfig, train: TrainSection, hardware: Hardware, tokens: int) -> int:
     """Peak bytes on the device for a micro-batch of `tokens`."""
-    width, head = hardware.dtype.itemsize, config.vocab_size * config.n_embd
-    half_precision_copy = 2 if width == 2 else 0
+    value_bytes, is_cuda = hardware.dtype.itemsize, hardware.device.type == "cuda"
+    half_precision_copy = 2 if value_bytes == 2 else 0
     state = count_parameters(config) * (16 + half_precision_copy)  # fp32 weights, gradients and two moments
-    loss = 12 * head + min(tokens, hardware.loss_rows(config)) * config.vocab_size * 12
-    block = 10 * config.n_embd + 4 * (config.q_dim + 2 * config.kv_dim) + 4 * config.ffn_dim
-    kept = block + config.n_layer * (config.n_embd if train.activation_checkpointing else block)
-    return state + loss + tokens * kept * width
+    head = 12 * config.vocab_size * config.n_embd  # the loss's own copy of the head, and its gradients
+    logits = min(tokens, hardware.loss_rows(config)) * config.vocab_size * (8 if is_cuda else 12)
+
+    per_block = _saved_activations(config) if is_cuda else _unfused_activations(config)
+    per_layer = config.n_embd if train.activation_checkpointing else per_block
+    activations = (
+        per_block + config.n_layer * per_layer
+    )  # one more block's worth is in use in the backward pass
+    return state + head + logits + tokens * activations * value_bytes
+
+
+def _saved_activations(config: ModelConfig) -> int:
+    """The values that one block keeps of each token for its backward pass."""
+    norms = 4 * config.n_embd  # the input and output of both
+    qkv = config.q_dim + 2 * config.kv_dim
+    attention = (
+        qkv + (config.q_dim + config.kv_dim) + config.q_dim
+    )  # as projected, Q and K rotated, the output
+    feed_forward = (3 if config.activation == "swiglu" else 2) * config.ffn_dim  # around the activation
+    return norms + attention + feed_forward
+
+
+def _unfused_activations(config: ModelConfig) -> int:
+    """Off CUDA about twice as much is in use, counting unfused steps and the allocator's gaps."""
+    return 10 * config.n_embd + 4 * (config.q_dim + 2 * config.kv_dim) + 4 * config.ffn_dim
 
 
 def choose_micro_batch(config: ModelConfig, train: TrainSection, hardware: Hardware, context: int) -> int:
@@ -102,6 +144,12 @@ def choose_micro_batch(config: ModelConfig, train: TrainSection, hardware: Hardw
     while sequences > 1 and estimate_memory(config, train, hardware, sequences * context) > room:
         sequences //= 2
     return limit_micro_batch(sequences, config, hardware, context)
+
+
+def balanced_micro_batch(rows: int, limit: int) -> int:
+    """The size that splits `rows` into the fewest micro-batches of at most `limit`, as equal as can be."""
+    passes = math.ceil(rows / limit)
+    return math.ceil(rows / passes)
 
 
 def limit_micro_batch(sequences: int, config: ModelConfig, hardware: Hardware, context: int) -> int:
@@ -132,29 +180,6 @@ def check_fits(config: ModelConfig, hardware: Hardware) -> None:
         )
 
 
-def choose_compile(train: TrainSection, hardware: Hardware, flops: float) -> bool:
-    """Under "auto", compile when a run of `flops` is long enough to repay it and a compiler works."""
-    kind = hardware.device.type
-    repaid = kind in _COMPILE_REPAID_AFTER and flops / hardware.peak_flops > _COMPILE_REPAID_AFTER[kind]
-    if not (repaid if train.compile == "auto" else train.compile):
-        return False
-    try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=hardware.device))
-    except Exception as error:  # what a missing C++ compiler, header or Triton raises is not documented
-        cause = f"torch.compile does not work here ({str(error).strip().partition(chr(10))[0]})"
-        if train.compile is True:
-            raise SlmError(f"{cause}. Set train.compile=false.") from error
-        log.warning("%s; running eagerly.", cause)
-        return False
-    return True
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA has a class for it."""
-    phrases = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
-
-
 @contextmanager
 def reporting_memory() -> Iterator[None]:
     """For running out where a smaller micro-batch would not help."""
@@ -169,20 +194,14 @@ def reporting_memory() -> Iterator[None]:
         ) from error
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the system, only to fault it in again next step."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_threshold, 2**30)
-
-
 def _measure_matmul(device: torch.device, dtype: torch.dtype) -> float:
-    size = {"cuda": 4096, "mps": 2048, "cpu": 512 if has_fast_bf16(device) or dtype.itemsize == 4 else 64}
-    square = torch.rand(size[device.type], size[device.type], dtype=dtype, device=device)
+    """The device's FLOP/s on a square matrix product."""
+    is_emulated = device.type == "cpu" and dtype != torch.float32 and not has_fast_bf16(device)
+    size = 64 if is_emulated else _MATMUL_SIZE[device.type]
+    square = torch.rand(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
     times = []
     for _ in range(8):
         start = time.perf_counter()
         (square @ square)[0, 0].item()
         times.append(time.perf_counter() - start)
-    return 2 * len(square) ** 3 / min(times)
+    return 2 * size**3 / min(times)

@@ -1,9 +1,11 @@
 """What makes a run the same run, and the refusal when a folder holds another."""
 
+from collections.abc import Callable
 from typing import Any
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.checkpoint.native import Native
+from slm_cli.checkpoint.native import Checkpoint
+from slm_cli.data.sources import hash_values
 from slm_cli.errors import SlmError
 from slm_cli.files import user_path
 from slm_cli.recipe import Recipe
@@ -16,30 +18,46 @@ _DEFINING = (
     "batch_tokens", "context", "optimizer", "lr", "weight_decay", "grad_clip", "warmup_steps", "schedule",
     "decay_fraction", "final_lr_fraction", "seed", "eval_tokens", "init_from",
 )  # fmt: skip
-_LABELS = {"data": "data (the text, data.val_source or data.val_fraction)"}
 
 
 def identify(
-    recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer | None = None, data: str = ""
+    recipe: Recipe, config: ModelConfig, tokenizer: Tokenizer | None = None, data_digest: str = ""
 ) -> Identity:
     """As much as is known so far. The tokenizer and the data go by their digests, so files may move."""
     identity = {f"model.{key}": value for key, value in config.to_dict().items()}
     identity |= {f"train.{key}": getattr(recipe.train, key) for key in _DEFINING}
     if tokenizer:
         identity["tokenizer"] = f"{tokenizer.kind} {tokenizer.digest[:16]}"
-    return identity | ({"data": data[:16]} if data else {})
+    if data_digest:
+        identity["data"] = data_digest[:16]
+    return identity
 
 
-def refuse_changes(recipe: Recipe, saved: Native, now: Identity) -> None:
+def tokenizer_request(recipe: Recipe) -> str:
+    """A digest of how the tokenizer was asked for. While that stays, a resume needs only its saved copy."""
+    return hash_values(
+        {key: getattr(recipe.tokenizer, key) for key in ("kind", "vocab_size", "path", "words")}
+    )
+
+
+def refuse_changes(
+    recipe: Recipe, saved: Checkpoint, now: Identity, changed_files: Callable[[], list[str]] = list
+) -> None:
     before = dict(saved.info["identity"])
     origins = before["train.init_from"], now["train.init_from"]
     if all(origins) and len({user_path(origin).resolve() for origin in origins}) == 1:
-        del before["train.init_from"]
-    changes = [
-        f"{_LABELS.get(key, key)}: {_show(before[key])} before, {_show(value)} now"
-        for key, value in now.items()
-        if before.get(key, value) != value
-    ]
+        del before["train.init_from"]  # another spelling of the same path
+    changes = []
+    for key, value in now.items():
+        if before.get(key, value) == value:
+            continue
+        if key == "data":
+            causes = changed_files() or [
+                "the text, or a setting under [data] such as data.val_fraction, differs"
+            ]
+            changes += [f"data: {cause}" for cause in causes]
+        else:
+            changes.append(f"{key}: {_show(before[key])} before, {_show(value)} now")
     if changes:
         raise different_run(recipe, changes)
 

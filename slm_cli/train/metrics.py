@@ -68,8 +68,10 @@ class Metrics(ExitStack):
         )
 
         def write(row: Row) -> None:
-            for name in row.keys() - {"step"}:
-                writer.add_scalar(name, row[name], row["step"])
+            by_source = {f"val_loss/{name}": loss for name, loss in row.get("val_loss_by_source", {}).items()}
+            for name, value in (row | by_source).items():
+                if name != "step" and isinstance(value, int | float):
+                    writer.add_scalar(name, value, row["step"])
 
         self._sinks.append(write)
 

@@ -43,8 +43,8 @@ def read_ranks() -> Ranks:
     if variables is None:
         return Ranks()
     size_name, rank_name, local_rank_name, local_size_name = variables
-    if size_name.startswith("SLURM") and "SLURM_PTY_PORT" in os.environ:
-        return Ranks()  # typed into the shell of `srun --pty`, so the other tasks do not run this command
+    if size_name.startswith("SLURM") and _in_slurm_shell():
+        return Ranks()
     size = _read_integer(size_name, 1, _MAX_PROCESSES)
     if size == 1:
         return Ranks()
@@ -61,6 +61,20 @@ def read_ranks() -> Ranks:
         master_addr=os.environ["MASTER_ADDR"],
         master_port=_read_integer("MASTER_PORT", 1, _MAX_PORT),
     )
+
+
+def _in_slurm_shell() -> bool:
+    """Whether the command was typed into the shell of `srun --pty`, so that the other tasks do not run it.
+
+    The tasks of a further srun from that shell inherit its variables, but not its terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _read_integer(name: str, lowest: int, highest: int) -> int:

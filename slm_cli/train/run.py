@@ -1,11 +1,16 @@
-"""Puts a run together: folder, plan, model and loop."""
+"""Puts a run together: folder, plan, model, optimizer and trainer."""
 
-import logging
+import threading
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 
-import torch
+import numpy as np
 
-from slm_cli.checkpoint.native import Native
+from slm_cli.arch.config import ModelConfig
+from slm_cli.arch.tensors import tensor_table
+from slm_cli.checkpoint.native import Checkpoint
+from slm_cli.data.provenance import write_provenance
 from slm_cli.decode.chat import Conversation
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.settings import Sampling
@@ -14,100 +19,153 @@ from slm_cli.errors import SlmError
 from slm_cli.model.transformer import Transformer
 from slm_cli.recipe import Recipe
 from slm_cli.train import hardware as hw
+from slm_cli.train.callback import Callback, TrainResult
+from slm_cli.train.checkpointing import Checkpointer, TrainState
+from slm_cli.train.compiling import checkpoint_activations, compile_blocks, compiler_settings
+from slm_cli.train.distributed import World, join_world
+from slm_cli.train.estimate import estimate_plan, estimate_recipe, warn_if_long
+from slm_cli.train.execution import Execution, choose_execution
 from slm_cli.train.folder import RunFolder
-from slm_cli.train.learner import Learner
-from slm_cli.train.loop import Loop, Recorder, Tally
+from slm_cli.train.graph import GraphedStep
 from slm_cli.train.metrics import Metrics, read_rows
-from slm_cli.train.objective import Objective
-from slm_cli.train.optimizer import Optimizer
-from slm_cli.train.outline import check_feasible, outline, warn_if_long
+from slm_cli.train.optim import Optimizer
 from slm_cli.train.plan import Plan, make_plan
-from slm_cli.train.saver import Saver
-from slm_cli.train.start import Start, find_start
-from slm_cli.train.watcher import Outcome, Watcher
-from slm_cli.train.world import World, join_world
-
-log = logging.getLogger(__name__)
+from slm_cli.train.step import TrainStep
+from slm_cli.train.tasks import LanguageModelling
+from slm_cli.train.trainer import Trainer
 
 _SAMPLE_TOKENS = 120
 
 
-def train(recipe: Recipe, device: str = "auto", watcher: Watcher | None = None) -> Outcome:
-    """Start, resume or confirm the run in `recipe.out`."""
-    watcher, folder = watcher or Watcher(), RunFolder(recipe.out)
+def train(
+    recipe: Recipe,
+    device: str = "auto",
+    callbacks: Sequence[Callback] = (),
+    stop: threading.Event | None = None,
+) -> TrainResult:
+    """Start, resume or confirm the run in `recipe.out`. Setting `stop` ends it after the step, saved.
+
+    torch's global settings and random state are as they were when this returns.
+    """
+    folder = RunFolder(recipe.out)
     with hw.reporting_memory(), join_world(device) as world, ExitStack() as stack:
         if world.is_main:
             stack.enter_context(folder.owned())
-        saved = folder.last_save()
-        best = folder.best_save()
         hardware = hw.find_hardware(world.device, recipe.train.precision)
-        start = find_start(recipe, saved or best, watcher.progress)
-        check_feasible(recipe, start.config, hardware, world.size, warn=not saved)
-        plan = make_plan(recipe, start, saved or best, watcher.progress)
-        if not (saved or recipe.train.steps or recipe.train.tokens):  # epochs have a length only now
-            warn_if_long(outline(plan, hardware, world.size))
-        plan.data.tokenizer.encode(recipe.log.prompt)  # a word that it lacks is refused now, not at the end
-        tally = Tally.restore(saved.info) if saved else Tally()
-        tally.best_val_loss = best.info["val_loss"] if best else None
-        _check_agreement(world, plan, tally)
-        if tally.step == plan.tuning.steps:
-            if world.is_main and saved:
-                folder.mend(saved, has_best=best is not None)
-            return Outcome(tally.step, tally.step, read_rows(folder.metrics, tally.step)[0], trained=False)
+        stack.enter_context(hw.torch_settings(hardware))
 
-        learner = make_learner(plan, start, saved, hardware, world)
-        recorder = None
-        if world.is_main:
-            folder.begin(saved)
-            metrics = stack.enter_context(Metrics(folder.metrics, tally.step or -1, recipe.log))
-            recorder = Recorder(metrics, Saver(folder, plan, background=world.device.type != "cpu"), watcher)
-            stack.callback(recorder.saver.wait)
-            watcher.started(
-                outline(plan, hardware, world.size, learner.micro_batch, learner.fixed_shapes), tally.step
-            )
-        del start, saved, best  # their files can now be unmapped
-        signal = Loop(plan, learner, tally, recorder).run()
-        model = learner.objective.model
-        del learner
-        sample = _sample(plan, model) if recorder and not signal else None
-        rows = recorder.metrics.rows if recorder else []
-        return Outcome(
-            tally.step, plan.tuning.steps, rows, signal=signal, sample=sample, is_chat=plan.data.is_chat
+        latest, best = folder.last_save(), folder.best_save()
+        plan, weights = _plan(recipe, latest, best, hardware, world, callbacks)
+        state = TrainState.from_stored(latest.info) if latest else TrainState()
+        state.best_val_loss = best.info["val_loss"] if best else None
+        _check_agreement(world, plan, state)
+        result = partial(
+            TrainResult,
+            steps=plan.hparams.steps,
+            is_held_out=plan.data.is_held_out,
+            is_chat=plan.data.is_chat,
         )
+        if latest and state.step == plan.hparams.steps:
+            if world.is_main:
+                folder.mend(latest, has_best=best is not None)
+            return result(step=state.step, rows=read_rows(folder.metrics, state.step)[0], trained=False)
+
+        # The same split into micro-batches gives the same rounding, and spares running out of memory again.
+        last_micro_batch = (
+            latest.info["micro_batch"] if latest and latest.info["ranks"] == world.size else None
+        )
+        execution = choose_execution(plan, hardware, world.size, last_micro_batch)
+        if execution.is_compiled:
+            stack.enter_context(compiler_settings())
+        train_step = make_train_step(plan, weights, hardware, execution, world)
+        if latest:
+            train_step.optimizer.load_state_dict(latest.state)
+        if world.size > 1:
+            train_step.parallelize(plan.batch(1))
+
+        metrics = checkpointer = None
+        if world.is_main:
+            folder.begin(latest)
+            write_provenance(folder.path, plan.data)
+            metrics = stack.enter_context(Metrics(folder.metrics, state.step or -1, recipe.log))
+            checkpointer = Checkpointer(folder, plan, background=world.device.type != "cpu")
+            stack.callback(checkpointer.wait)
+        del weights, latest, best  # their files can now be unmapped
+
+        estimate = estimate_plan(
+            plan, hardware, world.size, execution._replace(micro_batch=train_step.micro_batch_size)
+        )
+        for callback in callbacks:
+            callback.on_start(estimate, state.step)
+        Trainer(plan, train_step, state, callbacks, metrics, checkpointer).train(stop or threading.Event())
+
+        model = train_step.model
+        del train_step  # frees the optimizer's state for the sample
+        sample = _sample(plan, model) if world.is_main and state.step == plan.hparams.steps else None
+        return result(step=state.step, rows=metrics.rows if metrics else [], sample=sample)
 
 
-def make_learner(
-    plan: Plan, start: Start, saved: Native | None, hardware: hw.Hardware, world: World
-) -> Learner:
-    config, tuning, train = plan.config, plan.tuning, plan.recipe.train
-    micro_batch = hw.choose_micro_batch(config, train, hardware, tuning.context)
-    if saved and train.micro_batch == "auto" and world.size == saved.info["ranks"]:
-        micro_batch = saved.info["micro_batch"]
-    flops = tuning.steps * tuning.batch_tokens * hw.flops_per_token(config, tuning.context) / world.size
-    compiled = hw.choose_compile(train, hardware, flops)
-    if world.device.type == "cpu":
-        hw.keep_freed_memory()
+def make_train_step(
+    plan: Plan,
+    weights: Mapping[str, np.ndarray] | None,
+    hardware: hw.Hardware,
+    execution: Execution,
+    world: World,
+) -> TrainStep:
+    config, settings = plan.config, plan.recipe.train
+    hw.seed_generators(plan.hparams.seed, world.device)
+    model = Transformer.from_weights(config, weights) if weights else Transformer(config)
+    model.to(world.device).train()
+    task = LanguageModelling(hardware.dtype, hardware.loss_rows(config))
+    if execution.is_compiled:
+        compile_blocks(model, task)
+    if settings.activation_checkpointing:
+        checkpoint_activations(model)
+    optimizer = Optimizer(
+        dict(model.named_parameters()), tensor_table(config), plan.hparams, hardware.dtype, world
+    )
+    step_class = GraphedStep if execution.is_graphed else TrainStep
+    return step_class(
+        model,
+        task,
+        optimizer,
+        world,
+        execution.micro_batch,
+        may_shrink=settings.micro_batch == "auto",
+        static_shapes=execution.is_compiled,
+    )
 
-    torch.manual_seed(tuning.seed)
-    model = Transformer.from_weights(config, start.weights) if start.weights else Transformer(config)
-    objective = Objective(model.to(world.device), hardware.dtype, hardware.loss_rows(config)).train()
-    if compiled:
-        objective.compile_parts()
-    if train.activation_checkpointing:
-        objective.recompute_activations()
-    optimizer = Optimizer(model, tuning, hardware.dtype, world)
-    if saved:
-        optimizer.restore(saved.state)
-    may_shrink = train.micro_batch == "auto"
-    learner = Learner(objective, optimizer, world, micro_batch, may_shrink=may_shrink, fixed_shapes=compiled)
-    if world.size > 1:
-        learner.replicate(plan.batch(0))
-    return learner
+
+def _plan(
+    recipe: Recipe,
+    latest: Checkpoint | None,
+    best: Checkpoint | None,
+    hardware: hw.Hardware,
+    world: World,
+    callbacks: Sequence[Callback],
+) -> tuple[Plan, Mapping[str, np.ndarray] | None]:
+    """`make_plan`, with each refusal and warning as early as it can be given."""
+
+    def progress(task: str, done: int, total: int | None) -> None:
+        for callback in callbacks:
+            callback.on_progress(task, done, total)
+
+    def check_model(config: ModelConfig) -> None:
+        hw.check_fits(config, hardware)
+        if not latest:
+            warn_if_long(estimate_recipe(recipe, config, hardware, world.size))
+
+    plan, weights = make_plan(recipe, latest or best, progress, check_model)
+    if not (latest or recipe.train.steps or recipe.train.tokens):  # epochs have a length only now
+        warn_if_long(estimate_plan(plan, hardware, world.size))
+    plan.data.tokenizer.encode(recipe.log.prompt)  # a word that it lacks is refused now, not at the end
+    return plan, weights
 
 
-def _check_agreement(world: World, plan: Plan, tally: Tally) -> None:
-    mine = (plan.record()["identity"], plan.tuning, tally.step)
-    if world.highest(mine != world.from_main(mine))[0]:
+def _check_agreement(world: World, plan: Plan, state: TrainState) -> None:
+    mine = (plan.record["identity"], plan.hparams, state.step)
+    (any_differs,) = world.any(mine != world.broadcast(mine))
+    if any_differs:
         raise SlmError(
             f"The processes disagree about the recipe, the data or the state of {plan.recipe.out}. "
             "Every machine needs the same recipe and data, and the run folder on a shared file system."
@@ -119,7 +177,9 @@ def _sample(plan: Plan, trained: Transformer) -> str:
     prompt, tokenizer = plan.recipe.log.prompt, plan.data.tokenizer
     model = Transformer.from_weights(plan.config, trained.weights(), trained.head_weight.device)
     engine = Engine(TorchBackend(model), tokenizer)
-    sampling = Sampling(max_new_tokens=min(_SAMPLE_TOKENS, 2 * plan.config.block_size), seed=plan.tuning.seed)
+    sampling = Sampling(
+        max_new_tokens=min(_SAMPLE_TOKENS, 2 * plan.config.block_size), seed=plan.hparams.seed
+    )
     if not plan.data.is_chat:
         return prompt + engine.generate([prompt], sampling)[0].text
     conversation = Conversation(engine, [{"role": "user", "content": prompt or "Hello!"}])

@@ -235,7 +235,7 @@ def test_a_prepared_folder_is_bound_to_its_tokenizer_and_checked(save, tmp_path)
     (out / "tokens.bin").write_bytes(bytes(8))
     with pytest.raises(SlmError, match="damaged"):
         prepare(Source(str(out)), Chars.of("ab"))
-    (out / "slm-data.json").write_text('{"version": 2}')
+    (out / "slm-data.json").write_text('{"version": 3}')
     with pytest.raises(SlmError, match="newer slm"):
         prepare(Source(str(out)), Chars.of("ab"))
 

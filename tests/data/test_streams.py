@@ -127,24 +127,43 @@ def test_no_network_fails_before_datasets_is_imported_and_points_to_data(run, cl
 
 GROWING = """
 from slm_cli.data.sources import Source
-from slm_cli.data.training import training_data
+from slm_cli.data.training import DataSpec, training_data
 from slm_cli.text.vocabularies import load_tokenizer
 
-for name, block, budget in (("parquet", 32, 150_000), ("chat", 64, 1000)):
-    small, large, again = (
-        training_data(Source(f"hf:me/{name}"), load_tokenizer("bytes"), block, max_tokens=tokens)
-        for tokens in (budget, 10**9, budget)
-    )
-    assert budget <= small.train.tokens < large.train.tokens
+def read(name, block, tokens, decisions=None, version=2):
+    spec = DataSpec.of([Source(f"hf:me/{name}", version=version)])
+    return training_data(spec, load_tokenizer("bytes"), block, max_tokens=tokens, decisions=decisions)
+
+for name, block, budget in (("parquet", 32, 150_000), ("chat", 40, 1000)):
+    small = read(name, block, budget)
+    large, again = read(name, block, 10**9, small.decisions), read(name, block, budget)
+    assert budget <= small.train.tokens < large.train.tokens and small.is_held_out
     assert small.digest == large.digest == again.digest
     drawn = [data.train.take(data.train.shuffled(7, 0, len(small.train))) for data in (small, large, again)]
     assert all((batch.targets == drawn[0].targets).all() for batch in drawn)
     assert sorted(large.train.shuffled(7, 0, len(large.train))) == list(range(len(large.train)))
+
+print(read("parquet", 32, 150_000, version=1).digest)
+print(read("chat", 64, 1000, version=1).digest)
+held_out = read("parquet", 32, 10**9).validation[0].corpus
+print(*held_out.tokenizer.decode(held_out.read(0, len(held_out))).split("Story ")[1:], sep="\\n")
 """
 
 
-def test_a_larger_budget_changes_nothing_already_drawn(run):
-    run(GROWING)
+def test_a_stream_is_held_out_from_all_that_is_read_and_a_larger_budget_changes_no_draw(run):
+    text_digest, chat_digest, *stories = run(GROWING).stdout.splitlines()
+    assert (text_digest, chat_digest) == (
+        "1c8c2f4fede241ff7358757ddd64c232",
+        "d265d61728a1afbab72bd0ac10b9e1ce",
+    )  # as slm 0.1.0 saved them, so its runs resume
+    numbers = [int(story.partition(".")[0]) for story in stories]
+    assert min(numbers) < len(TEXTS) / 3 and max(numbers) > 2 * len(TEXTS) / 3
+
+
+@pytest.mark.parametrize("val_source", ["hf:me/jsonl", "hf:me/jsonl:default:train"])
+def test_validating_on_the_split_that_trains_is_refused(slm, tmp_path, val_source):
+    options = ("--data=hf:me/jsonl", f"--set=data.val_source={val_source}", f"--out={tmp_path / 'run'}")
+    assert "hf:NAME:CONFIG:validation" in slm("train", "tiny", *options, status=1).err
 
 
 def test_a_model_file_is_downloaded_once_and_an_absent_one_is_remembered(run, closed_port):

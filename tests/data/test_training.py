@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slm_cli.data.sources import Source
-from slm_cli.data.training import training_data
+from slm_cli.data.training import DataSpec, training_data
 from slm_cli.data.windows import TextWindows, pack, permute
 from slm_cli.errors import SlmError
 from slm_cli.text.templates import PLAIN_TEMPLATE
@@ -22,7 +22,10 @@ def data(tmp_path):
     def data(content, block_size=16, **options):
         path = tmp_path / ("a.txt" if isinstance(content, str) else "a.jsonl")
         path.write_text(content if isinstance(content, str) else "\n".join(map(json.dumps, content)))
-        return training_data(Source(str(path)), BYTES, block_size, **options)
+        max_tokens = options.pop("max_tokens", None)
+        return training_data(
+            DataSpec.of([Source(str(path))], **options), BYTES, block_size, max_tokens=max_tokens
+        )
 
     return data
 
@@ -36,30 +39,25 @@ def learnt(windows):
     return BYTES.decode(np.where(targets == 256, ord("$"), targets)[targets != -100])
 
 
-def test_one_book_is_split_and_nothing_is_cropped(data):
-    split = data(BOOK, val_fraction=0.1)
-    cut = len(BOOK) - round(len(BOOK) / 10)
-    assert (learnt(split.train), learnt(split.val)) == (BOOK[1:cut], BOOK[cut + 1 :])
+def test_windows_lie_side_by_side_and_nothing_is_cropped(data):
+    split = data(BOOK, val_fraction=0)
     batch = split.train.take([1])
-    assert (BYTES.decode(batch.inputs[0]), batch.documents, split.train.tokens) == (
-        BOOK[16:32],
-        None,
-        cut - 1,
-    )
+    assert (BYTES.decode(batch.inputs[0]), batch.documents) == (BOOK[16:32], None)
+    assert (learnt(split.train), split.train.tokens) == (BOOK[1:], len(BOOK) - 1)
 
 
 def test_other_ways_to_validate(data, tmp_path):
-    assert learnt(data(BOOK, val_fraction=0).val) == BOOK[1:]
+    assert learnt(data(BOOK, val_fraction=0).validation[0].windows) == BOOK[1:]
     (other := tmp_path / "val.txt").write_text("x" * 40)
     split = data(BOOK, val_source=Source(str(other)))
-    assert (learnt(split.train), learnt(split.val)) == (BOOK[1:], "x" * 39)
+    assert (learnt(split.train), learnt(split.validation[0].windows)) == (BOOK[1:], "x" * 39)
     (folder := tmp_path / "bins").mkdir()
     np.full(50, 97, "<u2").tofile(folder / "train.bin")
     np.full(20, 98, "<u2").tofile(folder / "val.bin")
-    split = training_data(Source(str(folder)), BYTES, 16)
-    assert (learnt(split.train), learnt(split.val)) == ("a" * 49, "b" * 19)
+    split = training_data(DataSpec.of([Source(str(folder))]), BYTES, 16)
+    assert (learnt(split.train), learnt(split.validation[0].windows)) == ("a" * 49, "b" * 19)
     (folder / "train.bin").rename(folder / "shard0.bin")
-    assert learnt(training_data(Source(str(folder)), BYTES, 16).train) == "a" * 49
+    assert learnt(training_data(DataSpec.of([Source(str(folder))]), BYTES, 16).train) == "a" * 49
 
 
 @pytest.mark.parametrize(
@@ -107,10 +105,12 @@ def test_the_shuffle_looks_random_and_needs_no_table():
 
 
 def test_each_line_of_words_is_one_window():
-    split = training_data(Source("sample:minigpt"), word_tokenizer(["我", "喜欢", "AI", "学习", "猫"]), 2)
+    split = training_data(
+        DataSpec.of([Source("sample:minigpt")]), word_tokenizer(["我", "喜欢", "AI", "学习", "猫"]), 2
+    )
     batch = everything(split.train)
     assert (batch.inputs.tolist(), batch.targets.tolist()) == ([[0, 1], [4, 1]], [[1, 2], [1, 0]])
-    assert batch.documents is None and split.val is split.train and not split.is_chat
+    assert batch.documents is None and not split.is_held_out and not split.is_chat
 
 
 def chat(*texts):
@@ -161,12 +161,12 @@ def test_rows_without_a_reply_in_reach_are_skipped_and_counted(data):
 
 def test_held_out_conversations_are_whole_and_never_trained_on(data):
     split = data([chat("q", str(n)) for n in range(100)], 128)
-    train, val = (learnt(windows).split("$")[:-1] for windows in (split.train, split.val))
+    train, val = (learnt(windows).split("$")[:-1] for windows in (split.train, split.validation[0].windows))
     assert len(val) == 10 and sorted(map(int, train + val)) == list(range(100))
 
 
 def test_the_chat_sample_packs_with_little_padding():
-    split = training_data(Source("sample:chat"), BYTES, 512)
+    split = training_data(DataSpec.of([Source("sample:chat")]), BYTES, 512)
     assert split.train.tokens / (512 * len(split.train)) > 0.95 and "skipped" not in split.summary
 
 

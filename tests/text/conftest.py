@@ -43,7 +43,7 @@ def hub_file(repo, name):
 
 @pytest.fixture(scope="session")
 def trained():
-    return train_tokenizer(Source(argparse.__file__), 1200)
+    return train_tokenizer([Source(argparse.__file__)], 1200)
 
 
 @pytest.fixture(scope="session")

@@ -55,7 +55,6 @@ def test_an_incomplete_or_wrong_environment_gets_a_message(here, slm, environmen
         (SRUN | MASTER, Ranks(4, 3, 1, 1, "127.0.0.1", 29500)),
         (SRUN | TWO | {"LOCAL_WORLD_SIZE": "2"}, Ranks(2, 0, 0, 2, "127.0.0.1", 29500)),  # srun torchrun
         (SRUN | {"WORLD_SIZE": "1"}, Ranks()),  # a sweep, with one run for each task
-        (SRUN | {"SLURM_PTY_PORT": "4000"}, Ranks()),  # an interactive shell
         ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, Ranks()),  # an sbatch script without srun
         ({"RANK": "junior", "LOCAL_RANK": "x"}, Ranks()),
     ],
@@ -63,6 +62,14 @@ def test_an_incomplete_or_wrong_environment_gets_a_message(here, slm, environmen
 def test_the_ranks_that_launchers_describe(environment, variables, wanted):
     environment(variables)
     assert read_ranks() == wanted
+
+
+def test_an_interactive_slurm_shell_is_one_process_but_srun_from_it_is_several(environment, monkeypatch):
+    environment(SRUN | MASTER | {"SLURM_PTY_PORT": "4000"})
+    monkeypatch.setattr(os, "ctermid", lambda: os.devnull, raising=False)
+    assert read_ranks().world_size == 1
+    monkeypatch.setattr(os, "ctermid", lambda: "no-terminal")
+    assert read_ranks().world_size == 4
 
 
 @pytest.mark.parametrize("variables", [TWO, SRUN | MASTER])

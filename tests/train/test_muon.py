@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from slm_cli.arch.tensors import tensor_table
-from tests.train.test_step import batch, gradients, learner
+from tests.train.steps import batch, gradients, train_step
 
 NEWTON_SCHULZ = (
     (7.3851, -20.1776, 14.2126),
@@ -30,8 +30,8 @@ def reference_update(gradient, momentum_buffer, momentum):
 @pytest.mark.parametrize("name", ["smolgpt", "cyberslm"])
 def test_muon_follows_a_plain_reference(name):
     lr, weight_decay = 0.01, 2.0
-    subject = learner(name, lr=lr, weight_decay=weight_decay, decay_fraction=0)
-    model = subject.objective.model
+    subject = train_step(name, lr=lr, weight_decay=weight_decay, decay_fraction=0)
+    model = subject.model
     table = {
         name: spec for name, spec in tensor_table(model.config).items() if spec.role in ("matrix", "residual")
     }
@@ -46,11 +46,11 @@ def test_muon_follows_a_plain_reference(name):
             update = torch.cat([reference_update(*piece, momentum) for piece in pieces])
             wanted[name] = parameter.detach() * (1 - lr * weight_decay) - lr * update
         model.zero_grad()
-        subject.step(step, batch(), math.inf)
+        subject(step, batch(), math.inf)
         for name, weights in wanted.items():
             torch.testing.assert_close(model.get_parameter(name).double(), weights, atol=2e-5, rtol=0)
 
 
 def test_the_momentum_warms_up():
-    tuning = learner().optimizer.tuning
-    assert [tuning.momentum(step) for step in (1, 300, 600, 1200, 10**6)] == [0.8, 0.8, 0.9, 0.95, 0.95]
+    hparams = train_step().hparams
+    assert [hparams.momentum_at(step) for step in (1, 300, 600, 1200, 10**6)] == [0.8, 0.8, 0.9, 0.95, 0.95]

@@ -17,7 +17,7 @@ from slm_cli.checkpoint.native import load_native
 from slm_cli.errors import SlmError
 from slm_cli.model.device import MAX_INNER_SIZE, pick_device
 from slm_cli.model.loss import summed_loss
-from slm_cli.train import folder, optimizer
+from slm_cli.train import folder, optim
 from tests.runs import At, assert_identical, column, run
 
 
@@ -62,6 +62,14 @@ def test_a_whole_run_keeps_below_a_limit_on_the_inner_size(here, monkeypatch, mi
     assert column(here / "run", "val_loss") == pytest.approx(column(here / "unlimited", "val_loss"), abs=1e-3)
 
 
+def test_a_resumed_run_keeps_below_the_limit_too(here, monkeypatch):
+    settings = ("train.batch_tokens=512", "model.ffn_dim=64")
+    run(*settings, "train.steps=2")
+    monkeypatch.setitem(MAX_INNER_SIZE, "cpu", 200)
+    run(*settings, "train.steps=3")
+    assert load_native(here / "run/latest.safetensors").info["micro_batch"] * 16 <= 200
+
+
 @pytest.mark.parametrize("setting", ["model.block_size=201", "model.ffn_dim=201"])
 def test_a_product_that_cannot_be_split_is_refused(monkeypatch, setting):
     monkeypatch.setitem(MAX_INNER_SIZE, "cpu", 200)
@@ -70,9 +78,9 @@ def test_a_product_that_cannot_be_split_is_refused(monkeypatch, setting):
 
 
 def test_fp16_on_mps_lowers_its_loss_scale_until_the_gradients_fit(here, monkeypatch):
-    monkeypatch.setattr(optimizer, "_FP16_SCALE", 2.0**24)
+    monkeypatch.setattr(optim, "_FP16_SCALE", 2.0**24)
     run("train.precision=fp16", out="fused")
-    monkeypatch.setattr(optimizer, "_UNSCALED_ON_HOST", {"cpu"})
+    monkeypatch.setattr(optim, "_UNSCALED_ON_HOST", {"cpu"})
     run("train.precision=fp16")
     saved = load_native(here / "run/latest.safetensors")
     assert saved.info["skipped"] > 0
@@ -145,7 +153,7 @@ def damaged_before_renaming_best(path):
 )
 def test_a_run_resumes_on_windows(here, windows, caplog, accident, finished):
     run("train.steps=12", out="whole")
-    run("train.steps=12", watcher=None if finished else At(6, partial(signal.raise_signal, signal.SIGTERM)))
+    run("train.steps=12", callback=None if finished else At(6, partial(signal.raise_signal, signal.SIGTERM)))
     accident(here / "run")
     assert run("train.steps=12").step == 12
     assert "another program" not in caplog.text
@@ -153,12 +161,12 @@ def test_a_run_resumes_on_windows(here, windows, caplog, accident, finished):
     assert_identical(here / "run", here / "whole")
 
 
-@pytest.mark.parametrize("name", ["latest", "previous"])
+@pytest.mark.parametrize("name", ["best", "latest", "previous"])
 def test_a_run_on_windows_outlasts_a_program_that_has_a_save_open(here, windows, caplog, name):
     run(out="whole")
     opened = []
-    watcher = At(12, lambda: opened.append(load_native(here / f"run/{name}.safetensors")))
-    assert run(watcher=watcher).step == 20
+    callback = At(12, lambda: opened.append(load_native(here / f"run/{name}.safetensors")))
+    assert run(callback=callback).step == 20
     assert "Nothing is lost" in caplog.text
     opened.clear()
     assert not run().trained

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from slm_cli.checkpoint.native import load_native
-from slm_cli.machine import LEAN_MALLOC
+from slm_cli.cli.allocator import LEAN_MALLOC
 from tests.runs import column, command, run, start, wait_for
 from tests.train.soak import soak
 
@@ -51,7 +51,7 @@ def test_ctrl_c_saves_and_says_how_to_go_on(here, nproc):
 def test_ctrl_c_twice_leaves_at_once_with_the_last_save_whole(here):
     script = (
         "import signal; from tests.runs import At, run\n"
-        "run(watcher=At(7, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)]))"
+        "run(callback=At(7, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)]))"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 130
@@ -90,6 +90,18 @@ def test_two_torchrun_agents_resume_the_run_of_one_process(here):
     ]
     for agent in agents:
         finish(agent)
+    assert_same_curve(here / "run", here / "one")
+
+
+def test_the_tasks_of_srun_make_one_run(here):
+    run(*UNEVEN, out="one")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    job = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    tasks = [start(*command(*UNEVEN), env=job | {"SLURM_PROCID": n, "SLURM_LOCALID": n}) for n in "01"]
+    assert ["Trained in" in finish(task) for task in tasks] == [True, False]
+    assert load_native(here / "run/latest.safetensors").info["ranks"] == 2
     assert_same_curve(here / "run", here / "one")
 
 

@@ -10,8 +10,8 @@ import pytest
 from slm_cli.checkpoint.native import load_native
 from slm_cli.errors import SlmError
 from slm_cli.train import run as run_module
-from slm_cli.train.learner import Learner
-from slm_cli.train.saver import Saver
+from slm_cli.train.checkpointing import Checkpointer
+from slm_cli.train.step import TrainStep
 from tests.runs import At, assert_identical, column, command, contents, rows, run, write_corpus
 
 
@@ -22,7 +22,7 @@ def stop_at(step, number=signal.SIGTERM):
 
 def crash_at(step, *settings):
     with pytest.raises(ZeroDivisionError):
-        run(*settings, watcher=At(step, lambda: 1 / 0))
+        run(*settings, callback=At(step, lambda: 1 / 0))
 
 
 def snapshot(folder):
@@ -41,9 +41,9 @@ def snapshot(folder):
 def test_a_stopped_run_ends_as_one_that_never_stopped(here, settings):
     run(*settings, out="whole")
     for step, number in ((4, signal.SIGTERM), (10, signal.SIGINT), (13, signal.SIGTERM)):
-        outcome = run(*settings, watcher=stop_at(step, number))
-        assert (outcome.step, outcome.signal) == (step, number)
-    assert run(*settings).signal == 0
+        outcome = run(*settings, callback=stop_at(step, number))
+        assert (outcome.step, outcome.stopped) == (step, True)
+    assert not run(*settings).stopped
     assert_identical(here / "run", here / "whole")
 
 
@@ -89,7 +89,7 @@ def test_a_full_disk_keeps_both_saves(here, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.raises(SlmError, match="No space left"):
-        run(watcher=At(12, lambda: monkeypatch.setattr(os, "fsync", full)))
+        run(callback=At(12, lambda: monkeypatch.setattr(os, "fsync", full)))
     assert [load_native(here / f"run/{name}.safetensors").step for name in ("previous", "latest")] == [5, 10]
     monkeypatch.setattr(os, "fsync", sync)
     run()
@@ -103,15 +103,17 @@ def test_saves_also_come_by_the_clock(here):
 
 def test_saving_in_the_background_writes_the_same_files(here, monkeypatch):
     run(out="whole")
-    monkeypatch.setattr(run_module, "Saver", lambda folder, plan, background: Saver(folder, plan, True))
+    monkeypatch.setattr(
+        run_module, "Checkpointer", lambda folder, plan, background: Checkpointer(folder, plan, True)
+    )
     run()
     assert_identical(here / "run", here / "whole")
     assert contents(here / "run/previous.safetensors") == contents(here / "whole/previous.safetensors")
 
 
 def test_best_stays_when_the_loss_is_worse_after_a_resume(here, monkeypatch):
-    run(watcher=stop_at(10))
-    monkeypatch.setattr(Learner, "validate", lambda *_: 9.0)
+    run(callback=stop_at(10))
+    monkeypatch.setattr(TrainStep, "evaluate", lambda *_: 9.0)
     run()
     assert column(here / "run", "val_loss")[-1] == 9.0
     assert load_native(here / "run/best.safetensors").step == 10
@@ -126,7 +128,7 @@ def test_a_finished_run_says_so_and_changes_nothing(here, slm):
 
 def test_harmless_changes_and_moved_files_go_on(here):
     run(out="whole")
-    run(watcher=stop_at(7))
+    run(callback=stop_at(7))
     (here / "corpus.txt").rename(here / "moved.txt")
     (here / "run").rename(here / "elsewhere")
     run("train.log_every=1", "data.source=moved.txt", out="elsewhere")
@@ -147,13 +149,13 @@ def test_a_larger_budget_goes_on_with_a_notice(here, caplog):
         ("model.n_layer=3", "model.n_layer: 2 before, 3 now"),
         ("train.lr=0.1", "train.lr: unset before, 0.1 now"),
         ("train.steps=15", "20 steps before, 15 now"),
-        ("data.source=other.txt", "data (the text"),
-        ("data.val_fraction=0.3", "data.val_fraction): "),
+        ("data.source=other.txt", "data: other.txt is new"),
+        ("data.val_fraction=0.3", "such as data.val_fraction, differs"),
         ("tokenizer.vocab_size=300", "tokenizer: bytes"),
     ],
 )
 def test_another_run_in_the_folder_is_refused_with_the_difference(here, slm, setting, difference):
-    run(watcher=stop_at(7))
+    run(callback=stop_at(7))
     write_corpus(here / "other.txt", words=1501)
     before = snapshot(here / "run")
     assert difference in slm(*command(setting), status=1).err
@@ -162,7 +164,7 @@ def test_another_run_in_the_folder_is_refused_with_the_difference(here, slm, set
 
 def test_one_process_per_folder(here, slm):
     refusals = []
-    run(watcher=At(3, lambda: refusals.append(slm(*command(), status=1).err)))
+    run(callback=At(3, lambda: refusals.append(slm(*command(), status=1).err)))
     assert "Another slm train is using run" in refusals[0]
 
 
@@ -182,7 +184,7 @@ def test_a_run_that_cannot_start_leaves_no_folder(here, slm):
 
 def test_the_latest_save_alone_is_enough(here):
     run(out="whole")
-    run(out="first", watcher=stop_at(7))
+    run(out="first", callback=stop_at(7))
     (here / "run").mkdir()
     shutil.copy(here / "first/latest.safetensors", here / "run")
     run()
@@ -215,7 +217,7 @@ def test_a_finished_run_replaces_a_damaged_best(here):
 
 def test_an_edited_line_of_metrics_costs_no_other(here):
     whole = run(out="whole").rows
-    run(watcher=stop_at(12))
+    run(callback=stop_at(12))
     metrics = here / "run/metrics.jsonl"
     metrics.write_text(metrics.read_text().replace("\n", "\n\n", 1))
     assert [row["step"] for row in run().rows] == [row["step"] for row in whole]
@@ -223,7 +225,7 @@ def test_an_edited_line_of_metrics_costs_no_other(here):
 
 def test_a_resume_needs_no_tokenizer_file_but_notices_an_edited_one(here, slm):
     slm("train-tokenizer", "corpus.txt", "--vocab-size=290", "--out=pieces.model")
-    run("tokenizer.path=pieces.model", watcher=stop_at(7))
+    run("tokenizer.path=pieces.model", callback=stop_at(7))
     (here / "pieces.model").unlink()
     assert run("tokenizer.path=pieces.model").step == 20
     slm("train-tokenizer", "corpus.txt", "--vocab-size=291", "--out=pieces.model")
@@ -232,7 +234,7 @@ def test_a_resume_needs_no_tokenizer_file_but_notices_an_edited_one(here, slm):
 
 def test_a_fine_tune_is_held_to_its_identity_too(here, slm):
     run(out="base")
-    run("train.init_from=base", watcher=stop_at(7))
+    run("train.init_from=base", callback=stop_at(7))
     for change, difference in (
         ("model.n_layer=5", "model.n_layer"),
         ("tokenizer.vocab_size=300", "tokenizer: "),

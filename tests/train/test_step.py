@@ -1,80 +1,62 @@
 import math
+import os
+import signal
+import threading
 
-import numpy as np
 import pytest
 import torch
 
 from slm_cli.checkpoint.native import load_native
-from slm_cli.data.training import Batch
 from slm_cli.errors import SlmError
-from slm_cli.model.transformer import Transformer
 from slm_cli.recipe import TrainSection
 from slm_cli.train import hardware
-from slm_cli.train.learner import Learner
+from slm_cli.train import run as run_module
+from slm_cli.train.compiling import checkpoint_activations, compile_blocks
+from slm_cli.train.hyperparameters import choose_hyperparameters
 from slm_cli.train.muon import orthogonalise
-from slm_cli.train.objective import Objective
-from slm_cli.train.optimizer import Optimizer
-from slm_cli.train.tuning import choose_tuning
-from slm_cli.train.world import World
-from tests.models import random_weights, small_config
-from tests.runs import At, column, command, rows, run
-
-
-def learner(name="smolgpt", micro_batch=8, dtype=torch.float32, device="cpu", **settings):
-    config, world = small_config(name), World(torch.device(device))
-    model = Transformer.from_weights(config, random_weights(config), device).train()
-    tuning = choose_tuning(TrainSection(steps=10, batch_tokens=8 * 12, **settings), config, 12, 100)
-    return Learner(Objective(model, dtype, 40), Optimizer(model, tuning, dtype, world), world, micro_batch)
-
-
-def batch():
-    ids = np.random.default_rng(0).integers(0, 257, (8, 13))
-    targets = np.where(np.arange(12) < np.arange(8)[:, None], ids[:, 1:], -100)  # 0 to 7 targets a row
-    return Batch(ids[:, :-1].copy(), targets, None)
-
-
-def gradients(subject, data=None):
-    subject._gradients(data or batch())
-    return torch.cat([parameter.grad.flatten().cpu() for parameter in subject.objective.parameters()])
-
-
-def distance(got, wanted):
-    return ((got - wanted).norm() / wanted.norm()).item()
+from slm_cli.train.tasks import LanguageModelling, MicroBatch
+from tests.models import small_config
+from tests.runs import At, column, command, recipe, rows, run
+from tests.train.steps import batch, distance, gradients, train_step
 
 
 @pytest.mark.parametrize("micro_batch", [1, 3, 8])
 def test_any_split_gives_the_gradient_of_the_plain_loss(micro_batch):
-    model = learner().objective.model
+    model = train_step().model
     model(torch.from_numpy(batch().inputs), torch.from_numpy(batch().targets)).loss.backward()
     wanted = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
-    assert distance(gradients(learner(micro_batch=micro_batch)), wanted) < 1e-5
+    assert distance(gradients(train_step(micro_batch=micro_batch)), wanted) < 1e-5
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["smolgpt", "cyberslm", "gpt2"])
 def test_bf16_follows_fp32(name, device):
-    ours = gradients(learner(name, dtype=torch.bfloat16, device=device))
+    ours = gradients(train_step(name, dtype=torch.bfloat16, device=device))
     assert ours.dtype == torch.float32
-    assert 0 < distance(ours, gradients(learner(name))) < 0.06
+    assert 0 < distance(ours, gradients(train_step(name))) < 0.06
 
 
 def test_recomputed_activations_give_the_same_gradient():
-    subject = learner()
-    subject.objective.recompute_activations()
-    assert distance(gradients(subject), gradients(learner())) < 1e-6
+    subject = train_step()
+    checkpoint_activations(subject.model)
+    assert distance(gradients(subject), gradients(train_step())) < 1e-6
 
 
 @pytest.mark.parametrize("name", ["smolgpt", "gpt2"])
 def test_packed_conversations_do_not_see_each_other(name):
-    objective, ids = learner(name).objective, torch.from_numpy(batch().inputs[:1])
-    documents = torch.tensor([[0] * 5 + [1] * 7])
-    apart = objective(ids[:, :5], ids[:, :5]) + objective(ids[:, 5:], ids[:, 5:])
-    torch.testing.assert_close(objective(ids, ids, documents), apart)
+    subject, ids = train_step(name), torch.from_numpy(batch().inputs[:1])
+
+    def loss(ids, documents=None):
+        return subject.task.loss(subject.model, MicroBatch(ids, ids, documents))
+
+    torch.testing.assert_close(
+        loss(ids, torch.tensor([[0] * 5 + [1] * 7])), loss(ids[:, :5]) + loss(ids[:, 5:])
+    )
 
 
 def test_adamw_and_clipping_match_torch():
-    ours, reference = learner(optimizer="adamw", lr=0.01), learner()
-    tuning, groups = ours.optimizer.tuning, ours.optimizer.groups
+    ours, reference = train_step(optimizer="adamw", lr=0.01), train_step()
+    hparams, groups = ours.hparams, ours.optimizer.adam_groups
     named = reference.optimizer.parameters
     stock = torch.optim.AdamW(
         [
@@ -86,11 +68,11 @@ def test_adamw_and_clipping_match_torch():
     )
     assert all(decay == 0 for (_, decay), names in groups.items() if "embed.weight" in names)
     for step in (1, 2, 3):
-        ours.step(step, batch(), math.inf)
+        ours(step, batch(), math.inf)
         assert gradients(reference).norm() > 1
         torch.nn.utils.clip_grad_norm_(named.values(), 1.0)
         for group, (factor, _) in zip(stock.param_groups, groups, strict=True):
-            group["lr"] = tuning.rate(step) * factor
+            group["lr"] = hparams.lr_at(step) * factor
         stock.step()
         stock.zero_grad()
     torch.testing.assert_close(ours.optimizer.parameters, named, atol=2e-4, rtol=0)
@@ -107,7 +89,7 @@ def test_orthogonalising_approaches_the_polar_factor(shape):
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
 def test_the_rate_rises_then_falls_and_is_never_zero(schedule):
     train = TrainSection(steps=100, warmup_steps=10, lr=1.0, schedule=schedule, decay_fraction=0.8)
-    rates = list(map(choose_tuning(train, small_config("gpt2"), 12, 100).rate, range(1, 101)))
+    rates = list(map(choose_hyperparameters(train, small_config("gpt2"), 12, 100).lr_at, range(1, 101)))
     assert rates[:10] == pytest.approx([step / 10 for step in range(1, 11)])
     assert rates[9:] == sorted(rates[9:], reverse=True)
     assert rates[80] == pytest.approx({"linear": 0.25, "cosine": 0.1464}[schedule], abs=1e-4)
@@ -116,35 +98,38 @@ def test_the_rate_rises_then_falls_and_is_never_zero(schedule):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_a_nan_gradient_changes_nothing(optimizer):
-    subject = learner(optimizer=optimizer)
-    subject.step(1, batch(), math.inf)
-    tensors = subject.optimizer.parameters | subject.optimizer.state()
+    subject = train_step(optimizer=optimizer)
+    subject(1, batch(), math.inf)
+    tensors = subject.optimizer.parameters | subject.optimizer.state_dict()
     before = {name: tensor.clone() for name, tensor in tensors.items()}
     tensors["blocks.0.ffn.up.weight"].register_hook(lambda gradient: gradient * math.nan)
-    assert subject.step(2, batch(), math.inf).isnan()
+    assert subject(2, batch(), math.inf).isnan()
     torch.testing.assert_close(tensors, before, atol=0, rtol=0)
 
 
-def poison(monkeypatch, steps):
-    original = Learner._gradients
-    monkeypatch.setattr(
-        Learner,
-        "_gradients",
-        lambda self, data, step: original(self, data, step) * (math.nan if step in steps else 1),
-    )
+def run_with_nan_losses(monkeypatch, steps):
+    """A task whose loss is NaN in these steps. Each step is one micro-batch."""
+
+    class Poisoned(LanguageModelling):
+        step = 0
+
+        def loss(self, model, batch):
+            self.step += model.training
+            return super().loss(model, batch) * (math.nan if model.training and self.step in steps else 1)
+
+    monkeypatch.setattr(run_module, "LanguageModelling", Poisoned)
+    run()
 
 
 def test_isolated_bad_steps_are_skipped_and_counted(here, monkeypatch):
-    poison(monkeypatch, {3, 7, 8})
-    run()
+    run_with_nan_losses(monkeypatch, {3, 7, 8})
     assert column(here / "run", "skipped")[-1] == 3
     assert column(here / "run", "val_loss")[-1] < 3
 
 
 def test_repeated_bad_steps_stop_the_run(here, monkeypatch):
-    poison(monkeypatch, range(7, 21))
     with pytest.raises(SlmError, match="diverged at step 9"):
-        run()
+        run_with_nan_losses(monkeypatch, range(7, 21))
     assert load_native(here / "run/latest.safetensors").step == 5
 
 
@@ -155,22 +140,23 @@ def test_finite_but_ruined_weights_are_never_saved(here, slm):
 
 @pytest.fixture
 def room_for_two(monkeypatch):
-    sizes, original = [], Objective.forward
+    sizes = []
 
-    def forward(self, inputs, *rest):
-        sizes.append(len(inputs))
-        if len(inputs) > 2 and self.training:
-            raise torch.OutOfMemoryError
-        return original(self, inputs, *rest)
+    class Hungry(LanguageModelling):
+        def loss(self, model, batch):
+            sizes.append(len(batch.inputs))
+            if len(batch.inputs) > 2 and model.training:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return super().loss(model, batch)
 
-    monkeypatch.setattr(Objective, "forward", forward)
+    monkeypatch.setattr(run_module, "LanguageModelling", Hungry)
     return sizes
 
 
 def test_running_out_of_memory_lowers_the_micro_batch_for_good(here, room_for_two, caplog):
     run("train.micro_batch=2", out="whole")
     with pytest.raises(ZeroDivisionError):
-        run(watcher=At(7, lambda: 1 / 0))
+        run(callback=At(7, lambda: 1 / 0))
     assert "lowering the micro-batch to 2" in caplog.text
     room_for_two.clear()
     run()
@@ -190,44 +176,56 @@ def test_a_card_before_ampere_gets_fp16(monkeypatch):
     assert (found.precision, found.peak_flops) == ("fp16", 125e12)
 
 
-def test_without_a_compiler_auto_runs_eagerly_and_true_is_refused(monkeypatch, caplog):
-    def broken(*_):
-        raise RuntimeError("No working C++ compiler found")
-
-    monkeypatch.setattr(torch, "compile", broken)
-    cpu = hardware.Hardware(torch.device("cpu"), "fp32", 1e9)
-    assert not hardware.choose_compile(TrainSection(), cpu, 1e18)
-    assert "No working C++ compiler found); running eagerly" in caplog.text
-    with pytest.raises(SlmError, match=r"train\.compile=false"):
-        hardware.choose_compile(TrainSection(compile=True), cpu, 1)
-
-
 @pytest.mark.parametrize("name", ["smolgpt", "cyberslm", "gpt2"])
 def test_the_whole_loss_is_one_graph(name):
     torch.compiler.reset()
-    subject = learner(name, dtype=torch.bfloat16)
-    subject.objective.compile(backend="aot_eager", fullgraph=True)
-    assert distance(gradients(subject), gradients(learner(name))) < 0.06
+    subject = train_step(name, dtype=torch.bfloat16)
+    subject.task.loss = torch.compile(subject.task.loss, backend="aot_eager", fullgraph=True)
+    assert distance(gradients(subject), gradients(train_step(name))) < 0.06
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_compiled_parts_follow_eager(device):
     torch.compiler.reset()
-    subject = learner(device=device)
-    subject.objective.compile_parts()
-    assert distance(gradients(subject), gradients(learner())) < 1e-3
+    subject = train_step(device=device)
+    compile_blocks(subject.model, subject.task)
+    assert distance(gradients(subject), gradients(train_step())) < 1e-3
 
 
 def test_blocks_share_a_graph_and_nothing_recompiles_after_the_first_step(here, monkeypatch):
     torch.compiler.reset()
-    graphs, after_one_step, original = [], [], Objective.compile_parts
+    graphs, after_one_step = [], []
 
     def backend(graph, _):
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr(hardware, "choose_compile", lambda *_: True)
-    monkeypatch.setattr(Objective, "compile_parts", lambda self: original(self, backend))
-    settings = ("model.n_layer=4", "train.micro_batch=3", "train.save_every=4", "train.steps=9")
-    assert run(*settings, watcher=At(1, lambda: after_one_step.append(len(graphs)))).sample
+    monkeypatch.setattr("slm_cli.train.execution.compiler_error", lambda device: None)
+    monkeypatch.setattr(
+        run_module, "compile_blocks", lambda model, task: compile_blocks(model, task, backend)
+    )
+    settings = (
+        "model.n_layer=4",
+        "train.micro_batch=3",
+        "train.save_every=4",
+        "train.steps=9",
+        "train.compile=true",
+    )
+    assert run(*settings, callback=At(1, lambda: after_one_step.append(len(graphs)))).sample
     assert after_one_step == [len(graphs)] == [4]  # a block and the loss, to train and to validate
+
+
+def test_training_from_python_changes_nothing_in_the_process(here, monkeypatch):
+    def process_state():
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        settings = torch.get_num_threads(), torch.get_float32_matmul_precision(), torch.is_grad_enabled()
+        return handlers, settings, torch.get_rng_state().tolist(), dict(os.environ)
+
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("slm_cli.train.distributed.usable_cpus", lambda: 1)
+    monkeypatch.setattr("ctypes.CDLL", None)  # as mallopt would need
+    before, during, stop = process_state(), [], threading.Event()
+    callbacks = [At(2, lambda: during.append(process_state())), At(3, stop.set)]
+    result = run_module.train(recipe("model.dropout=0.1"), "cpu", callbacks, stop)
+    assert (result.step, result.stopped) == (4, True)
+    assert during[0][0] == before[0] and process_state() == before

@@ -6,18 +6,20 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 
+from slm_cli.cli.signals import handling_stops
 from slm_cli.errors import SlmError, UsageError
+from slm_cli.train.callback import TrainResult
 from slm_cli.train.ranks import read_ranks
-from slm_cli.train.signals import handling_stops
-from slm_cli.train.watcher import Outcome
+
+Ending = tuple[TrainResult, int]
+"""A run's result, and the number of the first stop signal that its process got, or 0."""
 
 _GRACE_SECONDS = 3  # for the others to report, once one process has failed
 
 
-def launch(job: Callable[[], Outcome], count: int) -> Outcome:
+def launch(job: Callable[[], Ending], count: int) -> Ending:
     """Run `job` in `count` processes. Return the first one's result, or raise the first failure."""
     if (copies := read_ranks().world_size) > 1:
         raise UsageError(
@@ -36,7 +38,7 @@ def launch(job: Callable[[], Outcome], count: int) -> Outcome:
         for worker in filter(multiprocessing.Process.is_alive, workers):
             (worker.kill if signals.count(signal.SIGINT) > 1 else worker.terminate)()
 
-    reports: dict[int, Outcome | SlmError] = {}
+    reports: dict[int, Ending | SlmError] = {}
     with handling_stops(forward):
         for worker, (_, sender) in zip(workers, pipes, strict=True):
             worker.start()
@@ -58,9 +60,9 @@ def launch(job: Callable[[], Outcome], count: int) -> Outcome:
     for report in reports.values():
         if isinstance(report, SlmError):
             raise SystemExit(128 + signals[0]) if signals else report
-    outcome = reports[0]
-    assert not isinstance(outcome, SlmError)
-    return replace(outcome, signal=signals[0]) if signals and outcome.signal else outcome
+    assert not isinstance(reports[0], SlmError)
+    result, own_signal = reports[0]
+    return result, signals[0] if signals else own_signal
 
 
 def _work(job: Callable[[], object], rank: int, count: int, port: int, report: Connection) -> None:

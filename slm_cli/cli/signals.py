@@ -4,8 +4,9 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+
+from slm_cli.train.callback import Callback, RunEstimate
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -27,15 +28,25 @@ def handling_stops(handler: Callable[[int], None]) -> Iterator[None]:
             signal.signal(number, old)
 
 
-@dataclass
-class StopRequest:
-    number: int = 0  # of the signal; 0 until one comes
-    interrupts: int = 0
+class StopOnSignal(Callback, ExitStack):
+    """Sets `stop` on a signal, from the first step on. Before that there is nothing to save."""
 
-    def __call__(self, number: int) -> None:
+    def __init__(self) -> None:
+        super().__init__()
+        self.stop = threading.Event()
+        self.first_signal = 0
+        self._interrupts = 0
+
+    def on_start(self, estimate: RunEstimate, step: int) -> None:
+        self.enter_context(handling_stops(self._handle))
+
+    def _handle(self, number: int) -> None:
         """A second Ctrl-C leaves at once. Saves are atomic, so the last one is intact."""
-        self.number = self.number or number
-        self.interrupts += number == signal.SIGINT
-        if self.interrupts > 1:
+        if number == signal.SIGINT:
+            self._interrupts += 1
+        if self._interrupts > 1:
             os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")  # the live display hides the cursor
             os._exit(128 + number)
+        if not self.first_signal:  # so that a signal during Event.set() does not wait for its lock
+            self.first_signal = number
+            self.stop.set()

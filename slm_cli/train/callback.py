@@ -1,4 +1,4 @@
-"""What a run tells whoever is showing it."""
+"""What a run tells its caller, while it goes on and at its end."""
 
 from dataclasses import dataclass
 
@@ -7,17 +7,19 @@ from slm_cli.train.metrics import Row
 
 
 @dataclass(frozen=True)
-class Outline:
+class RunEstimate:
     """A run in figures. What is None depends on data that has not been read."""
 
     model: str  # the preset, or the checkpoint that is being fine-tuned
     config: ModelConfig
     tokenizer: str
     data: str
+    is_held_out: bool  # false if the run validates on data that it trains on
     steps: int | None
     epochs: float | None
     batch_tokens: int
     micro_batch: int
+    device_type: str
     hardware: str
     memory: int
     seconds: float | None
@@ -25,27 +27,32 @@ class Outline:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainResult:
     step: int
     steps: int
-    rows: list[Row]
+    rows: list[Row]  # of metrics.jsonl
+    is_held_out: bool
+    is_chat: bool
     trained: bool = True  # false when the run had finished before
-    signal: int = 0
     sample: str | None = None
-    is_chat: bool = False
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the run was asked to stop before its last step."""
+        return self.step < self.steps
 
 
-class Watcher:
+class Callback:
     """Override what you want to see."""
 
-    def progress(self, task: str, done: int, total: int | None) -> None:
+    def on_progress(self, task: str, done: int, total: int | None) -> None:
         """A tokenizer is being trained, or data prepared."""
 
-    def started(self, outline: Outline, step: int) -> None:
+    def on_start(self, estimate: RunEstimate, step: int) -> None:
         """The next step is `step` + 1."""
 
-    def stepped(self, step: int) -> None:
+    def on_step(self, step: int) -> None:
         """A step has been sent to the device."""
 
-    def logged(self, row: Row) -> None:
-        """A row has been added to metrics.jsonl."""
+    def on_log(self, row: Row) -> None:
+        """A row has been added to metrics.jsonl. Only the main rank is told."""

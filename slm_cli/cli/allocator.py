@@ -1,0 +1,35 @@
+"""Tunes glibc's allocator for training on a CPU. That is process-wide, so only the command does it."""
+
+import ctypes
+import os
+import platform
+import sys
+
+from slm_cli.arch.tensors import count_parameters
+from slm_cli.recipe import Recipe
+from slm_cli.train.callback import Callback, RunEstimate
+
+LEAN_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+"""glibc's caches of small blocks pin the gaps between tensors, which nearly doubles the memory that
+activations take on a CPU. This turns them off, but only for a process that starts with it."""
+
+_LARGE_MODEL = 10_000_000  # parameters, without the embedding
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def restart_if_large(recipe: Recipe) -> None:
+    """Become the same command under `LEAN_MALLOC`, unless the model is too small to repay the moment."""
+    if sys.platform != "linux" or sys.argv[1:2] != ["train"] or LEAN_MALLOC.keys() & os.environ.keys():
+        return
+    if recipe.train.init_from or count_parameters(recipe.model_config(vocab_size=1)) > _LARGE_MODEL:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | LEAN_MALLOC)
+
+
+class KeepFreedMemory(Callback):
+    """Stops glibc from returning each large tensor to the system, only to fault it in again next step."""
+
+    def on_start(self, estimate: RunEstimate, step: int) -> None:
+        if estimate.device_type == "cpu" and platform.libc_ver()[0] == "glibc":
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+            mallopt(_M_MMAP_THRESHOLD, 2**30)

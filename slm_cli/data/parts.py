@@ -1,0 +1,145 @@
+"""One source's share of a run: its training and validation data as windows of the context's length."""
+
+from collections import Counter
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from slm_cli.data.corpus import Corpus
+from slm_cli.data.encoding import SEQUENCE_GROUP
+from slm_cli.data.sources import Source
+from slm_cli.data.windows import STREAM_GROUP, Int64s, SequenceWindows, Span, TextWindows, Windows, pack
+from slm_cli.errors import SlmError
+from slm_cli.numbers import short_count
+
+MAX_HELD_OUT_TOKENS = 1 << 20
+MAX_HELD_OUT_SEQUENCES = 500
+
+_TOO_LITTLE = "Give more data or lower model.block_size"
+
+
+class Part(NamedTuple):
+    train: Windows
+    val: Windows | None
+    held_out: Corpus | None
+    """The tokens behind `val`."""
+    remarks: list[str]
+
+
+def check_held_out_size(
+    source: Source, total: int, held: int, block_size: int, fraction: float | None
+) -> None:
+    window = block_size + 1
+    if held < window:
+        raise SlmError(
+            f"{source} has too little text: found {total:,} tokens, of which {held:,} would be held out, "
+            f"and a window needs {window:,}, so {round(window / (fraction or 0.1)):,} are needed in all. "
+            f"{_TOO_LITTLE}, or set data.val_fraction=0 to validate on the training data."
+        )
+
+
+def text_part(
+    source: Source,
+    whole: Corpus,
+    train: Corpus,
+    held_out: Corpus | None,
+    copies: int,
+    block_size: int,
+    least: int,
+) -> Part:
+    """`train` is what remains of `whole` without what is held out and `copies` of that."""
+    _check_not_emptied(source, copies, len(whole))
+    if len(train) < least:
+        raise SlmError(
+            f"{source} has too little text: found {len(train):,} tokens where one window needs "
+            f"{block_size + 1:,}. {_TOO_LITTLE}."
+        )
+    remarks = [f"{short_count(copies)} tokens left out, as copies of held-out text"] if copies else []
+    windows = training_windows(source, train, whole.is_complete, block_size)
+    return Part(windows, validation_windows(held_out, block_size), held_out, remarks)
+
+
+def training_windows(source: Source, corpus: Corpus, is_complete: bool, block_size: int) -> Windows:
+    """A stream trains in whole groups, so that reading on changes no window that was drawn."""
+    group = STREAM_GROUP * block_size
+    stop = len(corpus)
+    if source.is_stream and not is_complete and stop > group:
+        stop -= (stop - 1) % group
+    windows = TextWindows(corpus, 0, stop, block_size)
+    if source.is_stream:
+        windows.group_ends = [*range(STREAM_GROUP, len(windows), STREAM_GROUP), len(windows)]
+    return windows
+
+
+def sequence_part(
+    source: Source, corpus: Corpus, chosen: Int64s, held_out: Corpus | None, copies: int, block_size: int
+) -> Part:
+    """`chosen` are the sequences that train. They are packed a group at a time, which keeps that linear."""
+    numbers = corpus.conversation_numbers
+    _check_not_emptied(source, copies, int(numbers[-1]) + 1)
+    losses: Counter[str] = Counter()
+    group_starts = np.searchsorted(numbers[chosen], range(SEQUENCE_GROUP, numbers[-1] + 1, SEQUENCE_GROUP))
+    groups = [
+        sequence_spans(corpus, members, block_size, losses) for members in np.split(chosen, group_starts)
+    ]
+    train = SequenceWindows(corpus, [window for group in groups for window in group], block_size)
+    if not len(train):
+        cause = f"no reply starts within {block_size:,} tokens. Raise model.block_size or shorten the rows"
+        raise SlmError(
+            f"In {source}, {cause if corpus.is_chat else 'no line has two words. Give other data'}."
+        )
+    if source.is_stream:
+        train.group_ends = list(accumulate(map(len, groups)))
+    val = validation_windows(held_out, block_size, losses)
+    losses["left out, as copies of held-out ones"] = copies
+    return Part(train, val, held_out if val else None, [f"{n:,} {what}" for what, n in losses.items() if n])
+
+
+def validation_windows(
+    corpus: Corpus | None, block_size: int, losses: Counter[str] | None = None
+) -> Windows | None:
+    """None if there is nothing to score."""
+    if corpus is None:
+        return None
+    windows: Windows
+    if corpus.ends is None:
+        windows = TextWindows(corpus, 0, len(corpus), block_size)
+    else:
+        spans = sequence_spans(
+            corpus, np.arange(len(corpus.ends)), block_size, Counter() if losses is None else losses
+        )
+        windows = SequenceWindows(corpus, spans, block_size)
+    return windows if len(windows) else None
+
+
+def sequence_spans(corpus: Corpus, chosen: Int64s, block_size: int, losses: Counter[str]) -> list[list[Span]]:
+    """Conversations are cut to the context and packed. Each line of words has windows of its own."""
+    assert corpus.ends is not None and corpus.targets is not None
+    starts = np.where(chosen > 0, corpus.ends[chosen - 1], 0)
+    spans = list(zip(starts.tolist(), (corpus.ends[chosen] - starts - 1).tolist(), strict=True))
+    if not corpus.is_chat:
+        return [
+            [(start + at, min(block_size, length - at))]
+            for start, length in spans
+            for at in range(0, length, block_size)
+        ]
+    kept = []
+    for start, length in spans:
+        if length > block_size:
+            replies = np.flatnonzero(corpus.targets[start + 1 :][:block_size])
+            losses[
+                "cut to the context" if len(replies) else "skipped with the whole reply past the context"
+            ] += 1
+            length = int(replies[-1]) + 1 if len(replies) else 0
+        if length:
+            kept.append((start, length))
+    return pack(kept, block_size)
+
+
+def _check_not_emptied(source: Source, copies: int, total: int) -> None:
+    if copies >= 0.9 * total:
+        raise SlmError(
+            f"{copies / total:.0%} of {source} is also in the validation data, so little or nothing is left "
+            "to train on. Give validation data of its own, or none to have a part held out."
+        )

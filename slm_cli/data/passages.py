@@ -1,0 +1,143 @@
+"""A text cut into passages that are known by their content (content-defined chunking).
+
+Where a passage starts depends only on the text there, not on its place in the corpus. So every copy of a
+text is cut into the same passages with the same hashes, whatever its file is called.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slm_cli.data.corpus import BLOCK_TOKENS, Corpus
+from slm_cli.text.tokenizer import Ids
+
+Hashes = NDArray[np.uint64]
+Int64s = NDArray[np.int64]
+
+_WHOLE_DOCUMENT = 4  # a document of up to this many typical passages stays in one piece
+_BASE = 0x9E3779B97F4A7C15  # of the polynomial hash; odd, so it has an inverse modulo 2**64
+
+
+class Passages(NamedTuple):
+    """Passages that lie side by side and cover a corpus."""
+
+    bounds: Int64s  # where each starts, and then where the last ends
+    hashes: Hashes
+
+    @property
+    def lengths(self) -> Int64s:
+        return np.diff(self.bounds)
+
+    def without_last(self) -> "Passages":
+        return Passages(self.bounds[:-1], self.hashes[:-1])
+
+    def ranges(self, chosen: NDArray[np.bool_]) -> list[tuple[int, int]]:
+        """The tokens of the chosen passages, with neighbours joined."""
+        edges = self.bounds[np.flatnonzero(np.diff(chosen, prepend=False, append=False))].tolist()
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+class Chunker:
+    """Cuts texts of one vocabulary into passages of about `length` tokens, at the ends of lines."""
+
+    def __init__(self, corpus: Corpus, length: int) -> None:
+        tokenizer = corpus.tokenizer
+        self.length = length
+        self._ends_line = np.array([b"\n" in tokenizer.token_bytes(token) for token in range(tokenizer.size)])
+        separator = tokenizer.document_separator
+        self._boundary = separator[0] if separator else None
+        # A passage takes in the end token after it, and the BOS before it.
+        self._boundary_width = 0 if separator and separator == tokenizer.document_start else 1
+        self._powers = self._inverse_powers = np.empty(0, np.uint64)
+
+    def passages(self, corpus: Corpus) -> Passages:
+        return self._cut(corpus, by_line=False)
+
+    def lines(self, corpus: Corpus) -> Passages:
+        """Each line as a passage of its own."""
+        return self._cut(corpus, by_line=True)
+
+    def _cut(self, corpus: Corpus, by_line: bool) -> Passages:
+        all_starts, all_hashes = [], []
+        offset, inside_document = 0, False
+        while offset < len(corpus):
+            ids = corpus.read(offset, offset + BLOCK_TOKENS)
+            starts, hashes, opens_document = self._cut_block(ids, inside_document, by_line)
+            used = len(ids)
+            if offset + used < len(corpus) and len(starts) > 1:  # the last may go on in the next block
+                used, starts, hashes = int(starts[-1]), starts[:-1], hashes[:-1]
+            inside_document = used == len(ids) or not opens_document[-1]
+            all_starts.append(offset + starts)
+            all_hashes.append(hashes)
+            offset += used
+        bounds = np.concatenate([*all_starts, [len(corpus)]]).astype(np.int64)
+        return Passages(bounds, np.concatenate([np.empty(0, np.uint64), *all_hashes]))
+
+    def _cut_block(
+        self, ids: Ids, inside_document: bool, by_line: bool
+    ) -> tuple[Int64s, Hashes, NDArray[np.bool_]]:
+        """Where passages start, their hashes, and which of them open a document."""
+        documents = self._document_starts(ids)
+        lines = self._line_starts(ids, documents)
+        opens_document = np.zeros(len(lines), bool)
+        opens_document[np.searchsorted(lines, documents)] = True
+        line_sums = self._sums(ids, lines)
+        line_hashes = self._hashes(line_sums, lines)
+        if by_line:
+            return lines, line_hashes, opens_document
+
+        is_long = np.diff(documents, append=len(ids)) > _WHOLE_DOCUMENT * self.length
+        is_long[0] |= inside_document
+        # A line starts a passage with probability (its length) / (a passage's). Its hash is the dice.
+        dice = (line_hashes % np.uint64(self.length)).astype(np.int64)
+        is_cut = (dice < np.diff(lines, append=len(ids))) & is_long[np.cumsum(opens_document) - 1]
+        firsts = np.flatnonzero(opens_document | is_cut)
+        opens_document[0] = not inside_document
+        hashes = self._hashes(np.add.reduceat(line_sums, firsts), lines[firsts])
+        return lines[firsts], hashes, opens_document[firsts]
+
+    def _document_starts(self, ids: Ids) -> Int64s:
+        if self._boundary is None:
+            return np.zeros(1, np.int64)
+        found = np.flatnonzero(ids == self._boundary) + self._boundary_width
+        return np.concatenate([[0], found[(found > 0) & (found < len(ids))]])
+
+    def _line_starts(self, ids: Ids, documents: Int64s) -> Int64s:
+        """A line longer than a passage is cut into equal pieces."""
+        is_start = np.empty(len(ids), bool)
+        is_start[1:] = self._ends_line.take(ids[:-1])
+        if self._boundary_width:  # an end token stays with the line before it
+            is_start[documents[1:] - 1] = False
+        is_start[documents] = True
+        starts = np.flatnonzero(is_start)
+        lengths = np.diff(starts, append=len(ids))
+        if lengths.max() <= self.length:
+            return starts
+        pieces = (lengths + self.length - 1) // self.length
+        number_in_line = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
+        return np.repeat(starts, pieces) + number_in_line * self.length
+
+    def _sums(self, ids: Ids, starts: Int64s) -> Hashes:
+        """For each piece, the sum of id × BASE ** position, modulo 2**64. Neighbours' sums add up."""
+        if len(ids) > len(self._powers):
+            self._powers = _powers(_BASE, len(ids))
+            self._inverse_powers = _powers(pow(_BASE, -1, 2**64), len(ids))
+        # The boundary counts as zero, so that the last document, which lacks it, equals its copies.
+        zero = np.uint64(2**32 if self._boundary is None else self._boundary)
+        terms = np.subtract(ids, zero, dtype=np.uint64, casting="unsafe")
+        terms *= self._powers[: len(ids)]
+        return np.add.reduceat(terms, starts)
+
+    def _hashes(self, sums: Hashes, starts: Int64s) -> Hashes:
+        """Shift each sum to position 0, then mix its bits with SplitMix64's finaliser."""
+        values = sums * self._inverse_powers[starts] + np.uint64(_BASE)
+        values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        return values ^ (values >> np.uint64(31))
+
+
+def _powers(base: int, count: int) -> Hashes:
+    factors = np.full(count, base, np.uint64)
+    factors[0] = 1
+    return np.cumprod(factors)

@@ -1,0 +1,101 @@
+"""What a run will cost, worked out before its first step."""
+
+import logging
+import math
+from dataclasses import replace
+
+from slm_cli.arch.config import ModelConfig
+from slm_cli.model.device import pick_device
+from slm_cli.numbers import short_count, short_duration
+from slm_cli.progress import Progress
+from slm_cli.recipe import Recipe
+from slm_cli.train import hardware as hw
+from slm_cli.train.callback import RunEstimate
+from slm_cli.train.execution import Execution
+from slm_cli.train.folder import RunFolder
+from slm_cli.train.hyperparameters import Hyperparameters, choose_context, choose_hyperparameters
+from slm_cli.train.initial import initial_model
+from slm_cli.train.plan import Plan, data_spec, make_plan
+
+log = logging.getLogger(__name__)
+
+_LONG_RUN_SECONDS = 86_400
+
+
+def dry_run(recipe: Recipe, device: str, ranks: int, progress: Progress) -> RunEstimate:
+    """Local text is prepared, and so is ready for the real run. A hub dataset is left unread."""
+    hardware = hw.find_hardware(pick_device(device), recipe.train.precision)
+    saved = RunFolder(recipe.out).last_save()
+    if not any(location.startswith("hf:") for location in recipe.data.source):
+        return estimate_plan(make_plan(recipe, saved, progress)[0], hardware, ranks)
+    if saved or recipe.train.init_from:
+        config = initial_model(recipe, data_spec(recipe).sources, saved, progress).config
+    else:  # without training a tokenizer, which would read the dataset
+        config = recipe.model_config()
+    return estimate_recipe(recipe, config, hardware, ranks)
+
+
+def warn_if_long(run: RunEstimate) -> None:
+    if run.steps and run.seconds and run.seconds > _LONG_RUN_SECONDS:
+        log.warning(
+            "%s tokens will take about %s on %s. For a shorter run, set train.tokens or train.steps, "
+            "or try the quickstart or tiny recipe.",
+            short_count(run.steps * run.batch_tokens),
+            short_duration(run.seconds),
+            run.hardware,
+        )
+
+
+def estimate_plan(
+    plan: Plan, hardware: hw.Hardware, ranks: int, execution: Execution | None = None
+) -> RunEstimate:
+    """With `execution`, as the run is really set up."""
+    micro_batch = execution.micro_batch if execution else None
+    estimate = _estimate(plan.recipe, plan.config, plan.hparams, hardware, ranks, micro_batch)
+    return replace(
+        estimate,
+        tokenizer=plan.data.tokenizer.kind,
+        data=plan.data.summary,
+        is_held_out=plan.data.is_held_out,
+        epochs=plan.epochs,
+        hardware=", ".join([estimate.hardware, *(execution.features if execution else ())]),
+    )
+
+
+def estimate_recipe(recipe: Recipe, config: ModelConfig, hardware: hw.Hardware, ranks: int) -> RunEstimate:
+    """As far as the recipe says without its data. A budget in epochs has no steps yet."""
+    hparams = choose_hyperparameters(recipe.train, config, choose_context(recipe, config), windows=0)
+    return _estimate(recipe, config, hparams, hardware, ranks)
+
+
+def _estimate(
+    recipe: Recipe,
+    config: ModelConfig,
+    hparams: Hyperparameters,
+    hardware: hw.Hardware,
+    ranks: int,
+    micro_batch: int | None = None,
+) -> RunEstimate:
+    train, context = recipe.train, hparams.context
+    micro_batch = micro_batch or hw.choose_micro_batch(config, train, hardware, context)
+    micro_batch = hw.balanced_micro_batch(math.ceil(hparams.batch_size / ranks), micro_batch)
+    devices = ranks if hardware.device.type == "cuda" else 1  # ranks on a CPU share it
+    peak_tokens_per_s = devices * hardware.peak_flops / hw.flops_per_token(config, context)
+    seconds = hparams.steps * hparams.batch_tokens / (peak_tokens_per_s * hw.TYPICAL_MFU)
+    name = f"{ranks} × {hardware.name}" if ranks > 1 else hardware.name
+    return RunEstimate(
+        model=train.init_from or recipe.preset or "",
+        config=config,
+        tokenizer=recipe.tokenizer.implied_kind,
+        data=f"{', '.join(recipe.data.source)}, not read yet",
+        is_held_out=recipe.data.val_fraction != 0,
+        steps=hparams.steps or None,
+        epochs=None,
+        batch_tokens=hparams.batch_tokens,
+        micro_batch=micro_batch,
+        device_type=hardware.device.type,
+        hardware=f"{name}, {hardware.precision}",
+        memory=hw.estimate_memory(config, train, hardware, micro_batch * context),
+        seconds=seconds or None,
+        peak_tokens_per_s=peak_tokens_per_s,
+    )

@@ -1,0 +1,79 @@
+"""How a plan's steps are run: the micro-batch, torch.compile and CUDA graphs. None changes what is learnt."""
+
+import logging
+import math
+from typing import NamedTuple
+
+from slm_cli.errors import SlmError
+from slm_cli.train import hardware as hw
+from slm_cli.train.compiling import compiler_error
+from slm_cli.train.plan import Plan
+
+log = logging.getLogger(__name__)
+
+# A rough model of a pass on a GPU, fitted to an H100 (docs/performance.md). The host needs time to launch the
+# kernels, the device needs time to run them, and without a graph the slower of the two sets the pace.
+_LAUNCH_SECONDS = 0.008
+_LAUNCH_SECONDS_PER_LAYER = 0.0016
+_KERNEL_LATENCY_PER_LAYER = 0.0004  # the part of the device's time that does not shrink with the batch
+_EAGER_MFU = 0.14
+_COMPILED_SHARE = 0.56  # of the eager kernels' time
+_COMPILE_SECONDS = 25
+
+_CPU_COMPILE_REPAID_AFTER = 900  # seconds of arithmetic at the peak rate
+
+
+class Execution(NamedTuple):
+    micro_batch: int
+    is_compiled: bool
+    is_graphed: bool
+
+    @property
+    def features(self) -> list[str]:
+        return [
+            name for name, is_on in (("compiled", self.is_compiled), ("CUDA graph", self.is_graphed)) if is_on
+        ]
+
+
+def choose_execution(
+    plan: Plan, hardware: hw.Hardware, ranks: int, last_micro_batch: int | None = None
+) -> Execution:
+    """`last_micro_batch` is that of a run being resumed, which it keeps unless the recipe names one."""
+    config, settings, hparams = plan.config, plan.recipe.train, plan.hparams
+    if last_micro_batch and settings.micro_batch == "auto":
+        micro_batch = hw.limit_micro_batch(last_micro_batch, config, hardware, hparams.context)
+    else:
+        micro_batch = hw.choose_micro_batch(config, settings, hardware, hparams.context)
+    rows = math.ceil(hparams.batch_size / ranks)
+    micro_batch = hw.balanced_micro_batch(rows, micro_batch)
+    passes = hparams.steps * math.ceil(rows / micro_batch)
+    tokens = micro_batch * hparams.context
+    peak_seconds = tokens * hw.flops_per_token(config, hparams.context) / hardware.peak_flops  # of one pass
+
+    is_graphed = False
+    if hardware.device.type == "cuda":
+        launch_seconds = _LAUNCH_SECONDS + _LAUNCH_SECONDS_PER_LAYER * config.n_layer
+        is_launch_bound = peak_seconds / hw.TYPICAL_MFU < 2 * launch_seconds
+        # A graph keeps its activations' memory for itself, so validation needs room beside it.
+        has_room = hw.estimate_memory(config, settings, hardware, tokens) < hardware.memory / 2
+        is_graphed = ranks == 1 and is_launch_bound and has_room and not settings.activation_checkpointing
+
+        eager_seconds = _KERNEL_LATENCY_PER_LAYER * config.n_layer + peak_seconds / _EAGER_MFU
+        floor = 0.0 if is_graphed else launch_seconds
+        seconds_saved = max(eager_seconds, floor) - max(_COMPILED_SHARE * eager_seconds, floor)
+        repays_compiling = passes * seconds_saved > _COMPILE_SECONDS
+    else:
+        repays_compiling = hardware.device.type == "cpu" and passes * peak_seconds > _CPU_COMPILE_REPAID_AFTER
+
+    wants_compiling = repays_compiling if settings.compile == "auto" else settings.compile
+    is_compiled = wants_compiling and _can_compile(hardware, is_required=settings.compile is True)
+    return Execution(micro_batch, is_compiled, is_graphed)
+
+
+def _can_compile(hardware: hw.Hardware, is_required: bool) -> bool:
+    cause = compiler_error(hardware.device)
+    if cause and is_required:
+        raise SlmError(f"torch.compile does not work here ({cause}). Set train.compile=false.")
+    if cause:
+        log.warning("torch.compile does not work here (%s); running eagerly.", cause)
+    return cause is None

@@ -1,0 +1,141 @@
+"""The numbers that steer a run, with a default for each that follows the model and the budget."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from slm_cli.arch.config import ModelConfig
+from slm_cli.arch.tensors import Role
+from slm_cli.recipe import Recipe, TrainSection
+from slm_cli.settings import ConfigError
+
+_FINE_TUNING_CONTEXT = 1024
+_MAX_BATCH_TOKENS = 1 << 19
+
+# Each field's key in a saved run. The keys are the stored format, and never change.
+_STORED_KEYS = {
+    "steps": "steps",
+    "batch_size": "sequences",
+    "context": "context",
+    "optimizer": "optimizer",
+    "lr": "lr",
+    "weight_decay": "weight_decay",
+    "grad_clip": "grad_clip",
+    "warmup_steps": "warmup_steps",
+    "schedule": "schedule",
+    "decay_fraction": "decay_fraction",
+    "final_lr_fraction": "final_lr_fraction",
+    "eval_sequences": "eval_sequences",
+    "seed": "seed",
+}
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """Saved with the run, so that a resume goes on with the values that it started with."""
+
+    steps: int
+    batch_size: int  # sequences in a step, over all devices
+    context: int
+    optimizer: str
+    lr: float
+    weight_decay: float
+    grad_clip: float
+    warmup_steps: int
+    schedule: str
+    decay_fraction: float
+    final_lr_fraction: float
+    eval_sequences: int
+    seed: int
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{name: stored[key] for name, key in _STORED_KEYS.items()})
+
+    def to_stored(self) -> dict[str, Any]:
+        return {key: getattr(self, name) for name, key in _STORED_KEYS.items()}
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.batch_size * self.context
+
+    def lr_at(self, step: int) -> float:
+        """Warm-up, stable, decay, for step 1, 2, ... `steps`. It is never zero, which would waste a step."""
+        warmup = min(1, step / max(1, self.warmup_steps))
+        decay_steps = min(self.decay_fraction * self.steps, self.steps - self.warmup_steps)
+        remaining = min(1, (self.steps - step + 1) / max(1, decay_steps))
+        if self.schedule == "cosine":
+            remaining = (1 - math.cos(math.pi * remaining)) / 2
+        return self.lr * warmup * (self.final_lr_fraction + (1 - self.final_lr_fraction) * remaining)
+
+    def momentum_at(self, step: int) -> float:
+        """Muon's momentum warms up from 0.8 to 0.95, because early gradients go stale quickly."""
+        horizon = min(max(step / 60, 5), 20)  # the steps that the average spans
+        return 1 - 1 / horizon
+
+    def lr_multiplier(self, role: Role) -> float:
+        """AdamW's rate for tensors of this role, as a multiple of `lr`."""
+        return 2.0 if role == "embedding" else 1.0
+
+
+def choose_context(recipe: Recipe, config: ModelConfig) -> int:
+    """The length of the sequences trained on."""
+    train = recipe.train
+    if train.context and train.context > config.block_size:
+        raise ConfigError(f"train.context must be at most the model's block_size, {config.block_size}.")
+    longest = recipe.model.get("block_size", _FINE_TUNING_CONTEXT) if train.init_from else config.block_size
+    return train.context or min(longest, config.block_size)
+
+
+def choose_batch_size(train: TrainSection, config: ModelConfig, context: int, epoch_tokens: int = 0) -> int:
+    """Sequences in a step, a power of two. The best batch grows with the square root of the budget."""
+    if train.batch_tokens:
+        return max(1, train.batch_tokens // context)
+    tokens = train.tokens or (train.epochs or 1) * epoch_tokens
+    # With tokens = steps × batch, a batch of 2 √tokens is one of 4 × steps.
+    wanted = 4 * train.steps if train.steps else 2 * math.sqrt(tokens)
+    # One Muon update costs about as much as a few times the width in tokens.
+    least = 1024 if train.init_from else max(1024, 8 * config.n_embd)
+    batch_tokens = min(max(wanted, least), _MAX_BATCH_TOKENS)
+    return 2 ** max(0, round(math.log2(batch_tokens / context)))
+
+
+def count_steps(train: TrainSection, batch_size: int, context: int, windows: int) -> int:
+    """With no budget given, one epoch of `windows`."""
+    if train.tokens:
+        return math.ceil(train.tokens / (batch_size * context))
+    return train.steps or math.ceil((train.epochs or 1) * windows / batch_size)
+
+
+def choose_hyperparameters(
+    train: TrainSection, config: ModelConfig, context: int, windows: int
+) -> Hyperparameters:
+    batch_size = choose_batch_size(train, config, context, windows * context)
+    steps = count_steps(train, batch_size, context, windows)
+    eval_tokens = train.eval_tokens or min(max(steps * batch_size * context // 100, 4096), 1 << 22)
+    return Hyperparameters(
+        steps=steps,
+        batch_size=batch_size,
+        context=context,
+        optimizer=train.optimizer,
+        lr=train.lr or _choose_lr(train, config, steps),
+        weight_decay=train.weight_decay,
+        grad_clip=train.grad_clip,
+        warmup_steps=min(steps // 20, 200) if train.warmup_steps is None else train.warmup_steps,
+        schedule=train.schedule,
+        decay_fraction=train.decay_fraction,
+        final_lr_fraction=train.final_lr_fraction,
+        eval_sequences=math.ceil(eval_tokens / context),
+        seed=train.seed,
+    )
+
+
+def _choose_lr(train: TrainSection, config: ModelConfig, steps: int) -> float:
+    """Wider models and longer runs want less. Weights that are already trained want much less."""
+    width = max(config.n_embd, 64)
+    if train.optimizer == "muon":
+        lr = 0.0055 * (512 / width) ** 0.5 * min(1, 400 / max(steps, 1)) ** 0.2
+    else:
+        lr = min(0.4 / width, 0.004)
+    return lr / 20 if train.init_from else lr

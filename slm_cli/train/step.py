@@ -1,0 +1,173 @@
+"""One optimizer step, by gradient accumulation over a batch that is split among ranks and micro-batches."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slm_cli.arch.config import IGNORED
+from slm_cli.data.training import Batch
+from slm_cli.errors import SlmError, is_out_of_memory
+from slm_cli.model.transformer import Transformer
+from slm_cli.train.distributed import World
+from slm_cli.train.hardware import balanced_micro_batch, seed_generators
+from slm_cli.train.muon import Scalar
+from slm_cli.train.optim import Optimizer
+from slm_cli.train.tasks import MicroBatch, Task
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class _TaskLoss(nn.Module):
+    """The task's loss as a module's forward pass, which is what DDP wraps."""
+
+    def __init__(self, model: Transformer, task: Task) -> None:
+        super().__init__()
+        self.model, self.task = model, task
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        return self.task.loss(self.model, batch)
+
+
+class TrainStep:
+    def __init__(
+        self,
+        model: Transformer,
+        task: Task,
+        optimizer: Optimizer,
+        world: World,
+        micro_batch_size: int,
+        *,
+        may_shrink: bool = True,
+        static_shapes: bool = False,
+    ) -> None:
+        """With `may_shrink`, running out of memory halves the micro-batch.
+
+        `static_shapes` pads every micro-batch to full size, so that a compiled model is not compiled again.
+        """
+        self.model, self.task, self.optimizer, self.world = model, task, optimizer, world
+        self.hparams = optimizer.hparams
+        self._may_shrink, self._static_shapes = may_shrink, static_shapes
+        self._ddp: nn.parallel.DistributedDataParallel | None = None
+        self.micro_batch_size = self._balanced_size(micro_batch_size)
+
+    def __call__(self, step: int, batch: Batch, max_loss: float) -> Tensor:
+        """Train on `batch`. Returns its mean loss on the device, or NaN if the step had to be skipped."""
+
+        def backward() -> Tensor:
+            self._seed_dropout(step)
+            return self.backward(self.micro_batches(batch), self.task.count(batch))
+
+        loss = self.world.all_reduce_sum(self._within_memory(backward))
+        return self.update(loss, self.hparams.lr_at(step), self.hparams.momentum_at(step), max_loss)
+
+    def backward(self, micro_batches: list[MicroBatch], count: int | Tensor) -> Tensor:
+        """Accumulate the gradients of this rank's part of the mean loss, and return that part."""
+        total = torch.zeros((), device=self.world.device)
+        for micro_batch in micro_batches:
+            is_last = micro_batch is micro_batches[-1]
+            with self._ddp.no_sync() if self._ddp and not is_last else nullcontext():
+                summed = self._ddp(micro_batch) if self._ddp else self.task.loss(self.model, micro_batch)
+                loss = summed / count
+                self.optimizer.scale(loss * self.world.size).backward()  # DDP takes the mean over ranks
+            total += loss.detach()
+        return total
+
+    def update(self, loss: Tensor, lr: Scalar, momentum: Scalar, max_loss: Scalar) -> Tensor:
+        applied = self.optimizer.step(lr, momentum, is_loss_valid=loss < max_loss)
+        self.optimizer.zero_grad()
+        return torch.where(applied, loss, math.nan)
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        """The mean loss over all of `batches`."""
+
+        def summed_loss(batch: Batch) -> Tensor:
+            return torch.stack([self.task.loss(self.model, part) for part in self.micro_batches(batch)]).sum()
+
+        self.model.eval()
+        total, count = 0.0, 0
+        for batch in batches:
+            total += self.world.all_reduce_sum(self._within_memory(partial(summed_loss, batch))).item()
+            count += self.task.count(batch)
+        self.model.train()
+        return total / count
+
+    def parallelize(self, batch: Batch) -> None:
+        """Wrap the model in DDP.
+
+        One rank cannot redo a step alone, so from here on the micro-batch is fixed. All ranks first try
+        `batch` for size, and take the smallest micro-batch that any of them needed.
+        """
+        # Stand-ins for DDP's buckets, and for the gradients that outlast a micro-batch.
+        ballast = [torch.empty_like(p) for p in self.optimizer.parameters.values() for _ in range(2)]
+        self._within_memory(lambda: self.backward(self.micro_batches(batch), self.task.count(batch)))
+        del ballast
+        self.optimizer.zero_grad()
+        self.micro_batch_size = self._balanced_size(self.world.all_reduce_min(self.micro_batch_size))
+        self._may_shrink = False
+        module = _TaskLoss(self.model, self.task)
+        self._ddp = nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
+
+    def micro_batches(self, batch: Batch) -> list[MicroBatch]:
+        """This rank's rows, on the device. Every rank gets as many micro-batches, if need be of padding."""
+        shard, result = self.world.shard(len(batch.inputs)), []
+        for start in range(shard.start, shard.stop, self.micro_batch_size):
+            rows = slice(start, min(start + self.micro_batch_size, shard.stop))
+            inputs = self._to_device(batch.inputs[rows], padding=0)
+            targets = self._to_device(batch.targets[rows], padding=IGNORED)
+            documents = None if batch.documents is None else self._to_device(batch.documents[rows], padding=0)
+            result.append(MicroBatch(inputs, targets, documents))
+        return result
+
+    def _to_device(self, rows: np.ndarray, padding: int) -> Tensor:
+        least_rows = self.micro_batch_size if self._static_shapes else 1
+        if len(rows) < least_rows:
+            rows = np.pad(rows, ((0, least_rows - len(rows)), (0, 0)), constant_values=padding)
+        return send(torch.from_numpy(rows), self.world.device)
+
+    def _seed_dropout(self, step: int) -> None:
+        """Dropout is a function of the seed and the step, so a checkpoint needs no random state."""
+        if self.model.config.dropout:
+            entropy = np.random.SeedSequence([self.hparams.seed, step, self.world.rank])
+            seed_generators(int(entropy.generate_state(1)[0]), self.world.device)
+
+    def _balanced_size(self, limit: int) -> int:
+        return balanced_micro_batch(math.ceil(self.hparams.batch_size / self.world.size), limit)
+
+    def _within_memory(self, work: Callable[[], T]) -> T:
+        """Run `work`, again after each way of freeing memory, until it fits."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Outside the handler, the traceback and the activations that it holds are gone.
+            self.optimizer.zero_grad()
+            self._free_memory()
+
+    def _free_memory(self) -> None:
+        size = self.micro_batch_size
+        if size == 1:
+            raise SlmError(
+                "Out of memory with train.micro_batch at 1. Set train.activation_checkpointing=true, "
+                "or use a shorter model.block_size or a smaller model."
+            )
+        if not self._may_shrink:
+            raise SlmError(f"Out of memory with train.micro_batch at {size}. Set it lower.")
+        self.micro_batch_size = self._balanced_size(size // 2)
+        log.warning("Out of memory: lowering the micro-batch to %d; the batch stays.", self.micro_batch_size)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device. From pinned memory, the copy queues behind a GPU's work and the host goes on."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
