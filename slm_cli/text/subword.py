@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slm_cli.errors import SlmError
 from slm_cli.text.pipeline import Definition, InvalidVocabulary, Pipeline
 from slm_cli.text.tokenizer import END_OF_TEXT, Ids, Tokenizer
 
@@ -265,6 +266,13 @@ class HuggingFace(Tokenizer):
         # Decoders treat the first token apart, so ask what this one adds after another.
         before = self._ordinary_token
         return pipeline.decode([before, token]).removeprefix(pipeline.decode([before])).encode()
+
+    @cached_property
+    def adds_space(self) -> bool:
+        try:
+            return super().adds_space
+        except SlmError:  # a list of words that has neither "a" nor a token for the unknown
+            return self.token_bytes(self._ordinary_token).startswith(b" ")
 
     @cached_property
     def _ordinary_token(self) -> int:

@@ -153,6 +153,13 @@ def test_values_that_overflow_fp16(slm, tmp_path, ending):
     slm(*command, "bf16")
 
 
+def test_values_that_overflow_the_scales_of_q8_0(slm, tmp_path):
+    entries, state, _ = foreign("smolgpt")
+    state["blocks.0.ffn.c_fc.weight"][0, 0] = 70_000 * 127
+    command = ("convert", saved(tmp_path / "a.pt", entries), tmp_path / "b.gguf", "--tokenizer", "bytes")
+    assert "too large" in slm(*command, "--dtype", "q8_0", status=1).err
+
+
 @pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}], ids=str)
 def test_pt_to_pt_changes_only_the_prefixes(slm, tmp_path, options):
     model = network()

@@ -117,6 +117,14 @@ def test_gguf_types(export, dtype, tolerance):
     np.testing.assert_allclose(llama_logits(path), our_logits(source), atol=tolerance, rtol=0)
 
 
+def test_q8_0_is_within_half_a_step_of_each_weight(export):
+    source, path = export(".gguf", "cyberslm", None, "--dtype", "q8_0")
+    weights = open_checkpoint(source).weights["blocks.1.attn.out.weight"]
+    (tensor,) = (each for each in gguf.GGUFReader(path).tensors if each.name == "blk.1.attn_output.weight")
+    error = np.abs(gguf.dequantize(tensor.data, tensor.tensor_type) - weights)
+    assert tensor.tensor_type.name == "Q8_0" and 0 < error.max() < 0.6 * np.abs(weights).max() / 127
+
+
 @pytest.mark.parametrize("chatty", [*VOCABULARIES, "metaspace"], indirect=True)
 def test_transformers_gives_our_ids_and_chat_prompt(export, chatty):
     _, folder = export("", "cyberslm", chatty, n_embd=16, n_layer=1)
@@ -160,11 +168,13 @@ def test_llama_cpp_gives_our_ids_and_chat_prompt(slm, export, tmp_path, chatty, 
     assert ids == ChatTemplate(chatty).prompt_ids(Chat(CHAT))
 
 
-@pytest.mark.parametrize("tokenizer", [word_tokenizer(["猫", "a", "bc"]), Chars.of("\n abc猫")], ids=str)
+@pytest.mark.parametrize("tokenizer", [word_tokenizer(["猫", "b", "bc"]), Chars.of("\n abc猫")], ids=str)
 def test_listed_vocabularies(export, tokenizer):
-    text = "bc 猫 a"
+    text = "bc 猫 b"
     ids = tokenizer.encode(text)
-    theirs = transformers.AutoTokenizer.from_pretrained(export("", "minigpt", tokenizer)[1])
+    folder = export("", "minigpt", tokenizer)[1]
+    assert open_checkpoint(folder).tokenizer.decode(ids) == text
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
     assert (theirs(text).input_ids, theirs.decode(ids)) == (ids, text)
     source, path = export(".gguf", "minigpt", tokenizer)
     assert "llama.cpp" in export.err
@@ -250,6 +260,7 @@ def test_llama_s_tokenizer_gives_the_same_ids_in_llama_cpp_or_is_refused(export,
 
     legacy = tokenizer(legacy=True)
     export(".gguf", "cyberslm", legacy, n_embd=16, n_layer=1)
+    assert "start token before conversations" in export.err
     text = "".join(f"<|{turn['role']}|>\n{turn['content']}</s>\n" for turn in CHAT) + "<|assistant|>\n"
     assert llama_cpp_ids(path, text) == ChatTemplate(legacy).prompt_ids(Chat(CHAT))
 

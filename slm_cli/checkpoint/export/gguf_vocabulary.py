@@ -67,6 +67,14 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
     _add_special_tokens(writer, tokenizer)
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
+        if (
+            tokenizer.bos_id is not None
+            and (prompt := _chat_prompt(tokenizer))
+            and prompt[0] != tokenizer.bos_id
+        ):
+            log.warning(
+                "llama.cpp puts the start token before conversations too, where this template has none."
+            )
 
 
 def _add_special_tokens(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
@@ -81,8 +89,12 @@ def _add_special_tokens(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
     if tokenizer.pad_id is not None:
         writer.add_pad_token_id(tokenizer.pad_id)
     other_stops = [token for token in tokenizer.stop_ids if token != tokenizer.eos_id]
-    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False):
+    places = (writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, token in zip(places, other_stops, strict=False):
         add(token)
+    if left_out := other_stops[len(places) :]:
+        names = ", ".join(str(tokenizer.token_name(token)) for token in left_out)
+        log.warning("GGUF holds three stop tokens, so llama.cpp may not stop at %s.", names)
 
 
 def _vocabulary(tokenizer: Tokenizer) -> _Vocabulary:
