@@ -1,5 +1,6 @@
 """A source as a sequence of documents or conversations."""
 
+import logging
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from itertools import chain, groupby
@@ -7,7 +8,7 @@ from itertools import chain, groupby
 from slm_cli.data.json_rows import json_rows
 from slm_cli.data.messages import BadRow
 from slm_cli.data.records import Example, RowReader, header_names
-from slm_cli.data.rows import FileFormat, InputFile, Row
+from slm_cli.data.rows import FORMATS, FileFormat, InputFile, Row, ending
 from slm_cli.data.sources import Source
 from slm_cli.data.streams import stream_rows
 from slm_cli.data.tables import MissingColumn, csv_rows, parquet_rows
@@ -16,10 +17,13 @@ from slm_cli.text.chat import Chat
 from slm_cli.text.replies import MAX_HISTORY
 from slm_cli.text.tokenizer import END_OF_TEXT, PIECE
 
+log = logging.getLogger(__name__)
+
 REMARKS = {
     "separators": "split at {:,} literal <|endoftext|>",
     "empty": "{:,} empty skipped",
     "no_reply": "{:,} without a reply skipped",
+    "no_prompt": "{:,} without a prompt skipped",
     "undesirable": "{:,} labelled false skipped",
     "several_sequences": "{:,} split into several sequences to match the prompts of chat",
     "shortened": f"{{:,}} so long that late replies see at most {MAX_HISTORY} messages",
@@ -39,6 +43,7 @@ class Reader:
         self.rows = RowReader(source.text_field)
         self.is_chat: bool | None = None
         self._file: InputFile | None = None
+        self._has_noted_format = False
         self._number = self._finished_bytes = 0
 
     @property
@@ -67,6 +72,13 @@ class Reader:
             ) from None
 
     def _format(self, file: InputFile) -> FileFormat:
+        if file.format != "text" and ending(file.path) not in FORMATS and not self._has_noted_format:
+            self._has_noted_format = True
+            log.info(
+                "Reading %s as %s rows. To read it as plain text, give it another ending, such as .log.",
+                file.path,
+                file.format.upper(),
+            )
         return file.format
 
     def _csv_rows(self, file: InputFile) -> Iterator[tuple[int, Row]]:
@@ -97,6 +109,8 @@ class Reader:
                 self._expect(is_chat=True)
                 if isinstance(value, Example) and not value.is_desirable:
                     self.counts["undesirable"] += 1
+                elif isinstance(value, Example) and not value.has_prompt:
+                    self.counts["no_prompt"] += 1
                 else:
                     yield value
             elif self.is_chat is False and len(value) < PIECE and value.strip() and END_OF_TEXT not in value:

@@ -1,6 +1,5 @@
 """Documents to the arrays of a prepared folder, on all cores and in bounded memory."""
 
-import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,8 +22,6 @@ from slm_cli.progress import Progress
 from slm_cli.text.chat import Chat
 from slm_cli.text.replies import ReplyEncoder
 from slm_cli.text.tokenizer import Ids, Tokenizer
-
-log = logging.getLogger(__name__)
 
 SEQUENCE_GROUP = 4096
 """A stream of conversations is read, packed and shuffled in groups of this many."""
@@ -62,9 +59,7 @@ def write_arrays(
             is_complete = writer.write_sequences(_lines(cast(Iterable[Document], records), reader, tokenizer))
         else:
             is_complete = writer.write_text(cast(Iterable[Document], records))
-    if unread := list(reader.rows.unread):
-        names = ", ".join(unread[:20]) + (", ..." if len(unread) > 20 else "")
-        log.info("%s: these fields are not used: %s.", reader.source, names)
+    reader.rows.report_unread(reader.source)
     return is_complete
 
 

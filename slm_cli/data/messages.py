@@ -83,7 +83,7 @@ def is_message(value: Any) -> bool:
 
 
 def read_messages(value: Any, field: str) -> list[Message]:
-    return [read_message(message) for message in read_list(value, field)]
+    return [read_message(from_cell(message)) for message in read_list(value, field)]
 
 
 def read_message(given: Any) -> Message:

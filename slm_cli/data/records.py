@@ -1,7 +1,8 @@
 """What a row holds: a text, a conversation or a prompt. Every command reads rows by the one table here."""
 
+import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, KeysView, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -25,6 +26,8 @@ from slm_cli.data.messages import (
 )
 from slm_cli.data.rows import Row, field_name
 from slm_cli.text.chat import Chat, Message, shared_prefix
+
+log = logging.getLogger(__name__)
 
 FIELDS: dict[str, tuple[str, ...]] = {
     "messages": ("messages", "conversations", "conversation"),
@@ -56,6 +59,7 @@ _PART_OF = {name: part for part, names in FIELDS.items() for name in names}
 _TURN_PARTS = ("messages", "prompt", "reply", "chosen", "rejected")
 _MAY_SPELL_MESSAGES = ("prompt", "completion", *FIELDS["chosen"], *FIELDS["rejected"])
 """Text in these may be messages as JSON. In the other fields, text is always text."""
+_PYTHON_MESSAGES = re.compile(r"\[\{'(role|content|from)': ")  # what pandas writes into a CSV
 _HH_TURN = re.compile(r"\n\n(Human|Assistant): ?")  # Anthropic's HH-RLHF writes a conversation as one text
 
 
@@ -67,6 +71,10 @@ class Example(Chat):
     """Of a preference pair: the whole conversation that ends in the worse reply."""
     is_desirable: bool = True
     """False if the row is labelled as an example of what not to say."""
+
+    @property
+    def has_prompt(self) -> bool:
+        return any(message["role"] != "assistant" for message in self.messages)
 
 
 def header_names(text_field: str) -> list[str]:
@@ -84,8 +92,14 @@ class RowReader:
 
     def __init__(self, text_field: str = DEFAULT_TEXT_FIELD) -> None:
         self._text_field = text_field
+        self._last: tuple[KeysView[str], _Layout] | None = None  # rows mostly have the same fields
         self.unread: dict[str, None] = {}
         """In the order met."""
+
+    def report_unread(self, source: object) -> None:
+        if names := list(self.unread):
+            listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+            log.info("%s: these fields are not used: %s.", source, listed)
 
     def columns(self, names: list[str]) -> list[str]:
         """Those of a table's columns that are worth loading."""
@@ -100,10 +114,11 @@ class RowReader:
         """
         if not row:
             return ""
-        layout = _layout(tuple(row), self._text_field)
+        if self._last is None or row.keys() != self._last[0]:
+            self._last = row.keys(), _layout(tuple(row), self._text_field)
+            self.unread.update(self._last[1].unknown)
+        layout = self._last[1]
         text = None if layout.text is None else row[layout.text]
-        if layout.unknown:
-            self.unread.update(layout.unknown)
         if type(text) is str and not layout.known:  # the usual row of text
             return read_text(text, self._text_field)
 
@@ -133,7 +148,7 @@ class RowReader:
                     f'"{name}" needs a chat template, and a prompt is plain text. Put it into "prompt".'
                 )
         if not fields.has("prompt") and named.get("prompt") != "":
-            raise BadRow(f'there is no text in "prompt" (the fields are: {", ".join(row)}). Add that field.')
+            raise BadRow('there is no text in "prompt". Write each row as {"prompt": "..."}.')
         prompt = "\n\n".join(_question_parts(fields))
         self.unread.update({name: None for name in named if name in fields.values or name not in _PART_OF})
         return prompt
@@ -304,22 +319,13 @@ def _with_question(turns: list[Message], fields: _Fields) -> list[Message]:
         preamble = shared_prefix([turn["role"] for turn in turns], ["system"] * len(turns))
         return [*turns[:preamble], question, *turns[preamble:]]
 
-    # Beside whole turns, a prompt is what they were made from, but a context is something to answer from.
+    # Beside whole turns, a prompt is what they were made from, perhaps reworded. The rest adds to them.
     first = turns[asked[0]]
-    for name in (*FIELDS["prompt"], *FIELDS["context"]):
-        if name not in fields.values:
-            continue
-        is_context = _PART_OF[name] == "context"
-        text = (
-            _context_text(fields.values[name], name).strip()
-            if is_context
-            else str(fields.values[name]).strip()
-        )
-        if any(text in turn["content"] for turn in turns):
-            del fields.values[name]
-        elif is_context:
-            del fields.values[name]
-            first = {**first, "content": f"{first['content']}\n\n{text}"}
+    for name in ("instruction", "input", *FIELDS["context"]):
+        if name in fields.values:
+            text = _context_text(fields.values.pop(name), name).strip()
+            if not any(text in turn["content"] for turn in turns):
+                first = {**first, "content": f"{first['content']}\n\n{text}"}
     return [*turns[: asked[0]], first, *turns[asked[0] + 1 :]]
 
 
@@ -403,6 +409,10 @@ def _as_messages(value: Any, field: str) -> list[Message]:
             pairs = zip(parts[::2], parts[1::2], strict=True)
             turns = [read_message({"role": speaker, "content": text}) for speaker, text in pairs]
             return turns if turns[-1]["content"].strip() else turns[:-1]
+        if _PYTHON_MESSAGES.match(value):
+            raise BadRow(
+                f"{field} holds messages as Python prints them. Write them as JSON, or save as JSONL."
+            )
         value = from_cell(value)
     items = value if isinstance(value, list) else [value]
     return [read_message(item) for item in items] if all(map(is_message, items)) else []

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from typing import IO
 
+from slm_cli.data.json_rows import json_rows
 from slm_cli.data.rows import MAX_ROW_CHARS, InputFile, Row, ending, field_name
 from slm_cli.errors import SlmError
 
@@ -23,6 +24,17 @@ _NEEDS_QUOTES = re.compile(r'[",;\t\n]|^\s|\s$')
 
 class MissingColumn(SlmError):
     """A table has none of the wanted columns. The caller adds the next step."""
+
+
+def all_rows(file: InputFile, wanted: Collection[str]) -> Iterator[tuple[int, Row]]:
+    """The rows that are not blank, of a table with a `wanted` column or else of JSON."""
+    if file.format == "parquet":
+        rows = parquet_rows(file, lambda names: names)
+    else:
+        rows = csv_rows(file, wanted) if file.format == "csv" else json_rows(file)
+    for number, row in rows:
+        if file.format != "csv" or "".join(row.values()).strip():
+            yield number, {field_name(name): value for name, value in row.items()}
 
 
 def csv_rows(

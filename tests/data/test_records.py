@@ -3,15 +3,20 @@
 import csv
 import json
 import logging
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from slm_cli.data.messages import BadRow
 from slm_cli.data.prepare import prepare
-from slm_cli.data.records import RowReader
+from slm_cli.data.records import FIELDS, RowReader
 from slm_cli.data.sources import Source
 from slm_cli.errors import SlmError
+from slm_cli.text.replies import ReplyEncoder
 from slm_cli.text.vocabularies import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
@@ -102,6 +107,7 @@ ROWS = {
         SYSTEM.replace("s |", "t | s |"),
     ),
     "context beside messages": ({"context": "c", "messages": [Q, A]}, CONTEXT),
+    "instruction beside messages": ({"instruction": "c", "messages": [Q, A]}, CONTEXT),
     "prompt beside messages": ({"prompt": "q", "messages": [Q, A]}, PLAIN),
     "response beside messages": ({"messages": [Q], "response": "a"}, PLAIN),
     "documents": ({"messages": [Q, A], "documents": [{"text": "d"}]}, 'Documents: {"text": "d"} | ' + PLAIN),
@@ -260,3 +266,48 @@ def test_a_conversation_in_several_sequences_counts_once(tmp_path):
         and "2 conversations (1 split into several" in corpus.summary
     )
     assert (corpus.folder / "firsts.bin").read_bytes() == bytes([1, 0, 1])
+
+
+def test_a_reply_to_nothing_is_skipped_and_counted(prepared):
+    corpus = prepared({"prompt": None, "completion": "b"}, {"prompt": "q", "completion": "a"})
+    assert shown(corpus) == PLAIN and "1 without a prompt skipped" in corpus.summary
+
+
+MESSAGE_KEYS = [
+    "content",
+    "tool_calls",
+    "function",
+    "name",
+    "arguments",
+    "thinking",
+    "weight",
+    "type",
+    "text",
+]
+values = st.recursive(
+    st.sampled_from([None, 0, 1.5, True, "", " ", "a", "[", "{}", "\n\nHuman: ", Q, A, RESULT, FUNCTION]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from([*MESSAGE_KEYS, "messages"]), inner, max_size=3)
+        | st.builds(
+            lambda turn, extra: turn | extra,
+            st.sampled_from([Q, A, RESULT]),
+            st.dictionaries(st.sampled_from(MESSAGE_KEYS), inner, max_size=2),
+        )
+    ),
+    max_leaves=5,
+)
+
+
+@given(
+    st.sampled_from([row for row, _ in ROWS.values()]),
+    st.dictionaries(
+        st.sampled_from(["text", *(names[0] for names in FIELDS.values()), "input"]), values, max_size=2
+    ),
+)
+def test_any_row_is_read_or_refused_with_a_message(row, damage):
+    with suppress(BadRow, SlmError):
+        record = RowReader().record(row | damage)
+        if not isinstance(record, str):
+            assert all(isinstance(text, str) for text in record.texts())
+            assert all(ids[-1] == BYTES.eos_id for ids, _ in ReplyEncoder(BYTES).sequences(record))

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 
 from slm_cli.decode.chat import Conversation
@@ -81,3 +83,29 @@ def test_a_typed_control_token_stays_text():
 def test_a_conversation_needs_a_message_to_answer(messages):
     with pytest.raises(UsageError):
         list(Conversation(fake_engine(), messages).reply(Sampling()))
+
+
+def test_tools_calls_and_reasoning_reach_the_prompt():
+    call = {"function": {"name": "add", "arguments": '{"a": 1}'}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Sum?"}]},
+        {"role": "assistant", "content": None, "thinking": "Use it.", "tool_calls": [call]},
+        {"role": "tool", "content": "3"},
+    ]
+    conversation = Conversation(
+        fake_engine(block_size=512), messages, tools=[{"name": "add"}], documents=None
+    )
+    *_, done = conversation.reply(Sampling(max_new_tokens=1))
+    prompt = bytes(token for token in done.prompt_ids if token != EOS).decode()
+    for part in ("### Tools:", "Sum?", "<think>\nUse it.", '"arguments": {"a": 1}', "### Tool:\n3"):
+        assert part in prompt
+
+
+def test_a_reply_keeps_its_reasoning_tags_when_they_are_control_tokens():
+    engine = fake_engine(block_size=256)
+    first = turn(Conversation(engine), "hello").token_ids[0]
+    engine.tokenizer = copy.copy(engine.tokenizer)
+    engine.tokenizer.controls = {**engine.tokenizer.controls, "<think>": first}
+    conversation = Conversation(engine)
+    turn(conversation, "hello")
+    assert conversation.messages[-1]["content"].startswith("<think>")
