@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from itertools import chain, groupby
 
+from slm_cli.data.examples import Example
 from slm_cli.data.json_rows import json_rows
 from slm_cli.data.messages import BadRow
-from slm_cli.data.records import Example, RowReader, header_names
+from slm_cli.data.records import RowReader, header_names
 from slm_cli.data.rows import FORMATS, FileFormat, InputFile, Row, ending
 from slm_cli.data.sources import Source
 from slm_cli.data.streams import stream_rows

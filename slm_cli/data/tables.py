@@ -1,12 +1,13 @@
 """The rows of tables: CSV, TSV and Parquet."""
 
-import csv
+import importlib.util
 import logging
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
+from types import ModuleType
 from typing import IO
 
 from slm_cli.data.json_rows import json_rows
@@ -20,6 +21,19 @@ _TITLE_LINES = 10  # how far down a header may stand
 _WRITTEN_CELL = r'(?:"[^"]*+(?:""[^"]*+)*+"|[^"\t\n]*+)'
 _WRITTEN_ROW = re.compile(rf"{_WRITTEN_CELL}(?:\t{_WRITTEN_CELL})*+\n?")
 _NEEDS_QUOTES = re.compile(r'[",;\t\n]|^\s|\s$')
+
+
+def _private_csv() -> ModuleType:
+    """Another instance of the csv module's parser, whose limit on a cell is not the whole process's."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(MAX_ROW_CHARS)
+    return module
+
+
+csv = _private_csv()
 
 
 class MissingColumn(SlmError):
@@ -47,7 +61,6 @@ def csv_rows(
     top = list(islice(_lines(file), _TITLE_LINES))
     if not "".join(top).strip():
         return
-    csv.field_size_limit(MAX_ROW_CHARS)
     skipped, delimiter = _find_header(file, top, wanted)
     if skipped:
         log.info("%s: taking line %d as the header.", file.path, skipped + 1)

@@ -5,8 +5,9 @@ from contextlib import closing
 from pathlib import Path
 
 from slm_cli.data.messages import BadRow
-from slm_cli.data.records import FIELDS, RowReader
+from slm_cli.data.records import RowReader
 from slm_cli.data.rows import FORMATS, InputFile, ending
+from slm_cli.data.schemas import FIELDS
 from slm_cli.data.tables import MissingColumn, all_rows
 from slm_cli.errors import SlmError
 

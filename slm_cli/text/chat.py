@@ -10,8 +10,6 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from slm_cli.errors import SlmError
-from slm_cli.text.templates import CYBERSLM_TEMPLATE as CYBERSLM_TEMPLATE
-from slm_cli.text.templates import default_template as default_template
 from slm_cli.text.templates import template_source
 from slm_cli.text.tokenizer import Tokenizer
 
@@ -38,9 +36,6 @@ class Chat:
     messages: Sequence[Message]
     variables: Mapping[str, Any] = field(default_factory=dict)
     """The template's other variables: `tools`, `documents`, `enable_thinking` and the like."""
-
-    def __iter__(self) -> Iterator[Message]:
-        return iter(self.messages)
 
     def texts(self) -> Iterator[str]:
         """All of its text, for training a vocabulary."""

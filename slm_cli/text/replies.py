@@ -1,33 +1,23 @@
 """Conversations as training sequences, whose loss covers what the model must write at chat time.
 
-A reply's prompt is the rendering of the messages before it, exactly as chat gives it. Its target is what the
-template adds for the reply, up to and including a stop token. If the next prompt continues this prompt and
-target, the two replies share a sequence. If the template has rewritten the history, a new sequence starts.
+Each reply has a prompt and a target. If the next prompt continues them, the two replies share a sequence.
+If the template has rewritten the history, a new sequence starts.
 """
 
-import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from slm_cli.errors import SlmError
 from slm_cli.text.chat import (
-    SENTINEL,
     Chat,
     ChatTemplate,
     Message,
-    any_of,
-    dropped,
-    shared_prefix,
-    with_reasoning,
-    with_sentinel,
 )
-from slm_cli.text.templates import no_end_token
+from slm_cli.text.targets import TargetFinder
 from slm_cli.text.tokenizer import Tokenizer
 
 MAX_HISTORY = 128
@@ -38,10 +28,6 @@ Otherwise a conversation's tokens would grow with the square of its length.
 
 TRAINING_DATE = datetime(2025, 1, 1)
 """What a template that writes the date is told, so that the same data gives the same tokens on any day."""
-
-_THINK_TAG_AT_END = re.compile(r"<(?P<slash>/?)(?P<name>[\w:]*think\w*)>\s*\Z")
-_TAG = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]")
-_TAG_WORD_OR_CHARACTER = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)
 
 
 class TrainingSequence(NamedTuple):
@@ -57,22 +43,10 @@ class _Transcript:
     targets: list[tuple[int, int]]
 
 
-class _ReplyFormat(NamedTuple):
-    """How a template frames a plain reply. The parts are empty where it does not show them."""
-
-    header: str = ""
-    """From the end of the user's text to the end of the prompt."""
-    opening: str | None = None
-    """From there to the reply's text, or None if the rendering does not continue the prompt."""
-    closing: str = ""
-    """After the text of the last reply."""
-    separator: str = ""
-    """From the text of an earlier reply to the user's next."""
-
-
 class ReplyEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.template = ChatTemplate(tokenizer, TRAINING_DATE)
+        self._targets = TargetFinder(self.template)
         self.shortened = 0
         """How many conversations had replies that could not be given all of their history."""
 
@@ -98,7 +72,9 @@ class ReplyEncoder:
         for index in replies:
             history = _history(chat.messages, index, max(0, index // step - 1) * step)
             try:
-                prompt, target = self._prompt_and_target(history, chat.messages[index], chat.variables)
+                prompt, target = self._targets.prompt_and_target(
+                    history, chat.messages[index], chat.variables
+                )
             except SlmError:
                 if index == replies[-1] or any(message["role"] == "user" for message in history):
                     raise
@@ -116,10 +92,12 @@ class ReplyEncoder:
         """
         messages, first, last = chat.messages, replies[0], replies[-1]
         with suppress(SlmError):  # the general case will meet the error again, if it is real
-            first_prompt, first_target = self._prompt_and_target(
+            first_prompt, first_target = self._targets.prompt_and_target(
                 messages[:first], messages[first], chat.variables
             )
-            prompt, last_target = self._prompt_and_target(messages[:last], messages[last], chat.variables)
+            prompt, last_target = self._targets.prompt_and_target(
+                messages[:last], messages[last], chat.variables
+            )
             if not prompt.startswith(first_prompt + first_target):
                 return None
             end = len(first_prompt) + len(first_target)
@@ -143,125 +121,12 @@ class ReplyEncoder:
 
     def _expected_forms(self, chat: Chat, index: int, last_prompt: str) -> Iterator[tuple[str, str]]:
         """What may stand for a reply in a later prompt: the end of its own prompt, and its target."""
-        reply, form = chat.messages[index], self._format
-        is_plain = not (reply.get("tool_calls") or reply.get("reasoning_content"))
-        if is_plain and form.opening is not None and form.header and last_prompt.endswith(form.header):
-            text = reply["content"]
-            if text == text.strip() and not _TAG.search(text):  # else the template might trim or split it
-                yield form.header, self._through_stop(form.opening + text + form.closing)
+        reply, header = chat.messages[index], self._targets.format.header
+        if last_prompt.endswith(header) and (target := self._targets.predicted_target(reply)):
+            yield header, target
         history = _history(chat.messages, index, max(0, index - 3))
-        prompt, target = self._prompt_and_target(history, reply, chat.variables)
-        yield prompt[-max(len(form.header), 1) :], target
-
-    def _prompt_and_target(
-        self, history: Sequence[Message], reply: Message, variables: Mapping[str, Any]
-    ) -> tuple[str, str]:
-        prompt, whole = self._render_both(history, reply, variables)
-        if whole.startswith(prompt):
-            unmatched, added = "", whole[len(prompt) :]
-        else:
-            unmatched, added = self._diverging_ends(history, reply, variables)
-        target = self._through_stop(added)
-        missing = _missing_part(reply, target)
-        if not (unmatched or missing):
-            return prompt, target
-
-        if not (missing or reply.get("reasoning_content")):
-            # The prompt may open a block of reasoning, which the template closes only around some.
-            whole = self.template.render(
-                [*history, with_reasoning(reply, SENTINEL)], variables, add_generation_prompt=False
-            )
-            if whole.startswith(prompt + SENTINEL):
-                return prompt, self._through_stop(whole[len(prompt + SENTINEL) :])
-        return prompt, self._fitted_target(prompt, reply, target, missing)
-
-    def _fitted_target(self, prompt: str, reply: Message, target: str, missing: str | None) -> str:
-        """For a template that cuts a reply, or ends a prompt with something that a finished turn lacks."""
-        think = _THINK_TAG_AT_END.search(prompt[-80:])
-        has_own_opening = not missing and not think and self.template.control_names.match(target)
-        if not (reply.get("tool_calls") or has_own_opening) and (think or not reply.get("reasoning_content")):
-            return self._through_stop(_as_written(reply, think) + self._format.closing)
-        if missing:
-            raise dropped(f'"{missing}" of a reply')
-        if not think:
-            return target
-        closing = f"</{think['name']}>"
-        if not think["slash"]:
-            return target if closing in target else closing + target
-        if reply.get("reasoning_content"):
-            raise dropped('"reasoning_content" of a reply, since its prompt turns reasoning off')
-        return target.removeprefix(closing)
-
-    def _render_both(
-        self, history: Sequence[Message], reply: Message, variables: Mapping[str, Any]
-    ) -> tuple[str, str]:
-        return (
-            self.template.render(history, variables, add_generation_prompt=True),
-            self.template.render([*history, reply], variables, add_generation_prompt=False),
-        )
-
-    def _diverging_ends(
-        self, history: Sequence[Message], reply: Message, variables: Mapping[str, Any]
-    ) -> tuple[str, str]:
-        """The ends of the prompt and of the finished turn, from where they differ after the last message."""
-        marked = [*history[:-1], *map(with_sentinel, history[-1:])]
-        prompt, whole = self._render_both(marked, reply, variables)
-        if SENTINEL in prompt and SENTINEL in whole:
-            prompt, whole = prompt.rpartition(SENTINEL)[2], whole.rpartition(SENTINEL)[2]
-        if whole.startswith(prompt):
-            return "", whole[len(prompt) :]
-        units = _TAG_WORD_OR_CHARACTER.findall(prompt)  # so that they never part inside a tag
-        shared = len("".join(units[: shared_prefix(units, _TAG_WORD_OR_CHARACTER.findall(whole))]))
-        return prompt[shared:], whole[shared:]
-
-    def _through_stop(self, added: str) -> str:
-        """Cut after the first stop token. If there is none, one replaces the template's closing text."""
-        if stop := self._stop_pattern.search(added):
-            return added[: stop.end()]
-        return added.removesuffix(self._format.closing) + self._appended_stop
-
-    @cached_property
-    def _format(self) -> _ReplyFormat:
-        # Each text is one rare symbol, which a template can neither shorten nor write itself.
-        question = {"role": "user", "content": "\N{TETRAGRAM FOR CENTRE}"}
-        reply = {"role": "assistant", "content": "\N{TETRAGRAM FOR FULL CIRCLE}"}
-        follow_up = {"role": "user", "content": "\N{TETRAGRAM FOR MIRED}"}
-        with suppress(SlmError):
-            prompt, whole = self._render_both([question], reply, {})
-            later = self.template.render([question, reply, follow_up], {}, add_generation_prompt=False)
-            before, found, closing = whole.rpartition(reply["content"])
-            if found:
-                return _ReplyFormat(
-                    header=prompt.partition(question["content"])[2],
-                    opening=before[len(prompt) :] if before.startswith(prompt) else None,
-                    closing=closing,
-                    separator=later.partition(reply["content"])[2].partition(follow_up["content"])[0],
-                )
-        return _ReplyFormat()
-
-    @cached_property
-    def _stop_names(self) -> list[str]:
-        """The model's stop tokens, and the template's end of a turn, at which a base model may not stop."""
-        tokenizer, find_controls = self.template.tokenizer, self.template.control_names.findall
-        names = {token: name for name, token in tokenizer.controls.items()}
-        stops = [names[token] for token in (tokenizer.eos_id, *tokenizer.stop_ids) if token in names]
-        closing, separator = find_controls(self._format.closing), find_controls(self._format.separator)
-        end_of_turn = closing[: shared_prefix(closing, separator)]
-        if end_of_turn and set(stops).isdisjoint(end_of_turn):
-            stops.append(end_of_turn[0])
-        if not stops:
-            raise no_end_token(tokenizer)
-        return stops
-
-    @cached_property
-    def _stop_pattern(self) -> re.Pattern[str]:
-        return any_of(self._stop_names)
-
-    @cached_property
-    def _appended_stop(self) -> str:
-        """Some models stop at the header of the user's next turn, as GLM does. Others get the end token."""
-        header = self._stop_pattern.match(self._format.separator)
-        return header[0] if header else self._stop_names[0]
+        prompt, target = self._targets.prompt_and_target(history, reply, chat.variables)
+        yield prompt[-max(len(header), 1) :], target
 
     def _encode(self, transcript: _Transcript) -> Iterator[TrainingSequence]:
         """One sequence, after one more for each earlier target whose first token would merge with its prompt.
@@ -322,39 +187,3 @@ def _history(messages: Sequence[Message], end: int, start: int) -> Sequence[Mess
     while start > question + 1 and messages[start]["role"] != "assistant":  # a result needs its call
         start -= 1
     return [*messages[:preamble], messages[question], *messages[max(start, question + 1) : end]]
-
-
-def _missing_part(reply: Message, target: str) -> str | None:
-    """The field of `reply` that `target` lacks words of. A template may change tags, spacing and case."""
-    parts = {"content": reply["content"] or "", "reasoning_content": reply.get("reasoning_content", "")}
-    if len(reply) == 2 and parts["content"].strip() in target:  # the usual reply
-        return None
-    calls = [call["function"] for call in reply.get("tool_calls", ())]
-    keys = [key for call in calls if isinstance(call["arguments"], dict) for key in call["arguments"]]
-    parts["tool_calls"] = " ".join([*(call["name"] for call in calls), *keys])
-    shown = _words(target)
-    for name, text in parts.items():
-        words = _words(_TAG.sub(" ", text))
-        if words - shown:
-            return name
-        shown -= words
-    return None
-
-
-def _words(text: str) -> Counter[str]:
-    return Counter(re.findall(r"[^\W_]+", re.sub(r"\\+[nrt]", " ", text.casefold())))  # JSON may escape them
-
-
-def _as_written(reply: Message, think: re.Match[str] | None) -> str:
-    """The reply's own text, fitted to the `think` tag that ends its prompt."""
-    text = reply["content"].strip()
-    if not think:
-        return str(text)
-    opening, closing = f"<{think['name']}>", f"</{think['name']}>"
-    if reasoning := reply.get("reasoning_content"):
-        text = f"{opening}\n{reasoning.strip()}\n{closing}\n\n{text}"
-    if think["slash"]:  # the prompt has closed its block
-        return str(text)
-    if text.startswith(opening) or closing in text:
-        return str(text.removeprefix(opening).lstrip())
-    return f"{closing}\n\n{text}"

@@ -185,3 +185,9 @@ def test_prompts_may_come_through_a_pipe(tmp_path):
 def test_a_question_follows_its_context_in_any_format(save):
     table = 'Context,Question,Choices,Answer\nIt rains.,Wet?,"[""no"", ""yes""]",1\n'
     assert read_questions(save("q.csv", table))[0][:3] == ("It rains.\nWet?", ["no", "yes"], 1)
+
+
+def test_a_long_cell_is_read_without_changing_the_limit_of_the_csv_module(save):
+    limit = csv.field_size_limit()
+    (prompt,) = read_prompts(save("p.csv", "prompt\n" + "x" * (limit + 1)))
+    assert len(prompt) == limit + 1 and csv.field_size_limit() == limit

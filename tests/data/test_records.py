@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from slm_cli.data.messages import BadRow
 from slm_cli.data.prepare import prepare
-from slm_cli.data.records import FIELDS, RowReader
+from slm_cli.data.records import RowReader
+from slm_cli.data.schemas import FIELDS
 from slm_cli.data.sources import Source
 from slm_cli.errors import SlmError
 from slm_cli.text.replies import ReplyEncoder
