@@ -98,22 +98,29 @@ def clear_abandoned_drafts(folder: Path) -> None:
     The system releases a writer's lock however it ends, and locks hold across machines and containers.
     The process id covers the instant before a writer has taken its lock.
     """
-    for stage in folder.glob(f"{_PARTIAL}*"):
-        import filelock
-        import psutil
+    import filelock
 
+    for stage in folder.glob(f"{_PARTIAL}*"):
         writer = stage.suffix.removeprefix(".")
-        if not re.fullmatch(r"\d{1,9}", writer):
+        if not re.fullmatch(r"\d{1,9}", writer) or _may_be_writing(int(writer), stage):
             continue
-        # Ids are reused, above all in containers, but a process younger than a draft is not its writer.
-        with suppress(psutil.Error, OSError):
-            if psutil.Process(int(writer)).create_time() <= stage.stat().st_mtime + _CLOCK_SLACK_S:
-                continue
         with suppress(OSError, NotImplementedError):  # filelock's Timeout is an OSError
             lock = filelock.FileLock(stage / _WRITER_LOCK)
             lock.acquire(blocking=False)
             lock.release()
             shutil.rmtree(stage, ignore_errors=True)
+
+
+def _may_be_writing(process_id: int, stage: Path) -> bool:
+    import psutil
+
+    try:
+        process = psutil.Process(process_id)
+        # Ids are reused, above all in containers, but a process younger than a draft is not its writer.
+        is_older = process.create_time() <= stage.stat().st_mtime + _CLOCK_SLACK_S
+        return is_older and process.status() != psutil.STATUS_ZOMBIE
+    except (psutil.Error, OSError):
+        return False
 
 
 def clear_partials(path: Path) -> None:

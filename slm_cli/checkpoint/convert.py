@@ -42,7 +42,7 @@ _FOLDER = "no ending"
 _TARGETS = {"slm": (".safetensors", ".pt"), "hf": (_FOLDER,), "gguf": (".gguf",)}
 _SCRIPTS = {name: family for name, family in FAMILIES.items() if family.script}
 _TARGETS |= dict.fromkeys(_SCRIPTS, (".pt",))
-_RUN_SAVES = (*RUN_FILES, "previous.safetensors", "incoming.safetensors")
+_RUN_SAVES = (*RUN_FILES, "previous.safetensors", "incoming.safetensors", "incoming-best.safetensors")
 _STAGED = ".slm-new-model"
 _OLD_MODEL = (  # what a loader would prefer to the new files, or mix with them
     *("model.safetensors.index.json", "model.safetensors", "model-*-of-*.safetensors"),

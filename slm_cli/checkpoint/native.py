@@ -28,8 +28,6 @@ from slm_cli.text.vocabularies import restore_tokenizer
 
 __all__ = ["Checkpoint", "DamagedCheckpoint", "load_native", "save_native"]
 
-Native = Checkpoint
-
 VERSION = 1
 TOKENIZER_DATA = "tokenizer.data"
 STATE = "state."

@@ -71,10 +71,11 @@ def identify(
     training_config = raw.entries.get("config")
     dataset = training_config.get("dataset") if isinstance(training_config, dict) else None
 
-    def find_tokenizer(name: str | None) -> Tokenizer:
-        return choose_tokenizer(checkpoint, location, dataset, open_tokenizer(name) if name else None)
+    def find_tokenizer() -> Tokenizer:
+        named = open_tokenizer(tokenizer) if tokenizer else None
+        return choose_tokenizer(checkpoint, location, dataset, named)
 
-    return replace(checkpoint, tokenizer_name=tokenizer, find_tokenizer=find_tokenizer)
+    return replace(checkpoint, find_tokenizer=find_tokenizer)
 
 
 def _identify_foreign(location: Location, raw: RawCheckpoint, given: Settings) -> Checkpoint:

@@ -39,8 +39,7 @@ class Checkpoint:
     info: dict[str, Any]  # train_loss, val_loss and, from our own runs, more
     state: Tensors = field(default_factory=dict)  # what one of our runs needs to resume
     embedded_tokenizer: Tokenizer | None = None
-    tokenizer_name: str | None = None  # as given with --tokenizer
-    find_tokenizer: Callable[[str | None], Tokenizer] | None = None  # checks that one, or looks for one
+    find_tokenizer: Callable[[], Tokenizer] | None = None  # also heeds --tokenizer and the files nearby
     their_config: TheirConfig = field(default_factory=dict)  # of another program's file, if it has one
     prefix: str = ""  # what the model was called inside a larger module
 
@@ -53,9 +52,7 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Loaded at first use, since counting parameters needs none."""
-        tokenizer = (
-            self.find_tokenizer(self.tokenizer_name) if self.find_tokenizer else self.embedded_tokenizer
-        )
+        tokenizer = self.find_tokenizer() if self.find_tokenizer else self.embedded_tokenizer
         if tokenizer is None:
             raise NoTokenizer(f"{self.source} holds no tokenizer. Add one with `slm convert --tokenizer`.")
         return tokenizer

@@ -35,7 +35,8 @@ def count_params(
         str, typer.Argument(metavar="NAME|RECIPE|CKPT", help="A preset, a recipe or a checkpoint.")
     ],
     most: Annotated[
-        str | None, typer.Option("--max", metavar="COUNT", help="Exit with 1 above this.")
+        str | None,
+        typer.Option("--max", metavar="COUNT", help="Fail if the model has more parameters than this."),
     ] = None,
     assignments: ModelSettings = None,
     as_json: Json = False,
@@ -149,11 +150,17 @@ def convert(
     ],
     to: Annotated[
         Literal["slm", "smolgpt", "cyberslm", "minigpt", "hf", "gguf"] | None,
-        typer.Option("--to", case_sensitive=False, help="Whose layout to write. Default: by DST's ending."),
+        typer.Option(
+            "--to", case_sensitive=False, help="The program to write for. By default, DST's ending decides."
+        ),
     ] = None,
     dtype: Annotated[
         Literal["fp32", "bf16", "fp16", "q8_0"] | None,
-        typer.Option("--dtype", case_sensitive=False, help="Default: as stored. q8_0 is for GGUF."),
+        typer.Option(
+            "--dtype",
+            case_sensitive=False,
+            help="The weights' type, if not the stored one. q8_0 is for GGUF.",
+        ),
     ] = None,
     tokenizer: TokenizerName = None,
     assignments: ModelSettings = None,
@@ -162,7 +169,7 @@ def convert(
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace DST if it exists.")] = False,
 ) -> None:
-    """Strip wrapper prefixes, change container, or export to transformers or llama.cpp."""
+    """Export a model for transformers or llama.cpp, or copy it as a clean .pt or .safetensors file."""
     from slm_cli.checkpoint.convert import convert as write
 
     dst, settings = user_path(dst), model_settings(assignments)

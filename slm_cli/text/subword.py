@@ -217,10 +217,6 @@ class HuggingFace(Tokenizer):
     def pipeline(self) -> Pipeline:
         return Pipeline(self.definition() if self.added_tokens else self.data.decode())
 
-    @property
-    def library(self) -> Any:
-        return self.pipeline._compiled
-
     def definition(self) -> Definition:
         """The parsed file, with the added tokens among its own."""
         definition: Definition = json.loads(self.data)

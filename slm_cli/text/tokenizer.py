@@ -35,7 +35,7 @@ MAX_DROPPED_SHARE = 0.05
 
 _MARGIN = 256  # characters on each side of a cut; far more than a token holds
 _WORD_ENDS = (re.compile(r"(?<=\S)[ \n]"), re.compile(r"(?<=[^\W_])[^\w\s']"))
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer(ABC):
@@ -198,7 +198,7 @@ class Tokenizer(ABC):
 
     def encode(self, text: str, *, continued: bool = False) -> list[int]:
         """The ids of `text`, without BOS. The names of control tokens stay text."""
-        if not text.isascii() and (half := _SURROGATE.search(text)):
+        if not text.isascii() and (half := SURROGATE.search(text)):
             raise SlmError(f"The text holds {half[0]!a}, which is no character. Give it as UTF-8.")
         self._check_dropped([text])
         ids: list[int] = []

@@ -13,7 +13,7 @@ from slm_cli.files import DamagedFile
 from slm_cli.hub import ModelFolder
 from slm_cli.text.pipeline import AddedToken, added_token
 from slm_cli.text.subword import HuggingFace, SentencePiece
-from slm_cli.text.tokenizer import PrependScheme, Tokenizer
+from slm_cli.text.tokenizer import SURROGATE, PrependScheme, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def _read_config(folder: ModelFolder) -> dict[str, Any]:
 def _content(entry: object) -> str | None:
     """A token is written as its text, or as an object that holds it."""
     content = entry.get("content") if isinstance(entry, dict) else entry
-    return content if isinstance(content, str) and content else None
+    return content if isinstance(content, str) and content and not SURROGATE.search(content) else None
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:

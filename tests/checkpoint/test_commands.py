@@ -1,6 +1,7 @@
 import argparse
 import json
 import math
+import os
 import subprocess
 import sys
 import zipfile
@@ -358,12 +359,14 @@ with atomic(Path(sys.argv[1])) as draft:
 """
 
 
+@pytest.mark.skipif(not hasattr(os, "waitid"), reason="needs waitid")
 @pytest.mark.parametrize("killed", ["hf", "other.gguf", "hf/.slm-new-model"])
 def test_what_a_killed_convert_left_is_cleared_by_the_next(slm, tmp_path, killed):
     source = native_file(tmp_path / "a.safetensors")
-    subprocess.run([sys.executable, "-c", KILLED, tmp_path / killed])
-    assert list(tmp_path.rglob(".slm-partial-*"))
-    slm("convert", source, tmp_path / "hf")
+    with subprocess.Popen([sys.executable, "-c", KILLED, tmp_path / killed]) as writer:
+        os.waitid(os.P_PID, writer.pid, os.WEXITED | os.WNOWAIT)  # a zombie, as in a container with no init
+        assert list(tmp_path.rglob(".slm-partial-*"))
+        slm("convert", source, tmp_path / "hf")
     assert not list(tmp_path.rglob(".*"))
 
 

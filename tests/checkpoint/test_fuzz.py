@@ -14,6 +14,7 @@ import pytest
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.checkpoint.report import count_checkpoint, inspect_checkpoint
 from slm_cli.errors import SlmError
+from slm_cli.text.vocabularies import load_tokenizer
 from tests.checkpoint.foreign import MAKERS, foreign, native_file, saved, stock
 
 ROUNDS = int(os.environ.get("SLM_FUZZ", 40))
@@ -102,6 +103,32 @@ def test_odd_json(tmp_path, model_type, byte_level):
         path.write_text(json.dumps(with_odd_value(json.loads(files[path]), rng)))
         survives(tmp_path)
         path.write_text(files[path])
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer.model"])
+def test_odd_tokenizer_settings(tmp_path, file, byte_level, llama2):
+    rng, vocabulary = random.Random(file), byte_level if file.endswith("json") else llama2
+    (tmp_path / file).write_bytes(vocabulary.data)
+    files = {
+        "tokenizer_config": {
+            "added_tokens_decoder": {str(vocabulary.size): {"content": "<end>", "special": True}},
+            "eos_token": {"content": "<end>"}, "bos_token": "<s>", "pad_token": "<pad>",
+            "add_bos_token": True,
+            "additional_special_tokens": ["<a>"], "chat_template": [{"name": "default", "template": "x"}],
+        },
+        "config": {"model_type": "llama", "vocab_size": 2000, "pad_token_id": 0, "bos_token_id": 1},
+        "generation_config": {"eos_token_id": [1, 2]},
+    }  # fmt: skip
+    for _ in range(ROUNDS):
+        odd = rng.choice(["tokenizer_config", *files])
+        for name, content in files.items():
+            (tmp_path / f"{name}.json").write_text(
+                json.dumps(with_odd_value(content, rng) if name == odd else content)
+            )
+        with suppress(SlmError):
+            tokenizer = load_tokenizer(tmp_path)
+            assert tokenizer.decode(tokenizer.encode("if else")) == "if else"
+            json.dumps(tokenizer.describe(), allow_nan=False)
 
 
 @pytest.mark.parametrize(

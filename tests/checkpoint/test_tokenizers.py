@@ -1,5 +1,7 @@
 """Which tokenizer a checkpoint gets, and what `--tokenizer` may name."""
 
+import json
+
 import pytest
 import tokenizers
 
@@ -7,7 +9,7 @@ from slm_cli.checkpoint.open import open_checkpoint, open_tokenizer
 from slm_cli.errors import SlmError
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.checkpoint.foreign import native_file, stock
-from tests.text.conftest import ZEPHYR, llama_folder
+from tests.text.conftest import LINES, ZEPHYR, llama_folder
 
 
 @pytest.fixture
@@ -27,6 +29,15 @@ def test_every_way_to_name_a_model_s_tokenizer_gives_the_same(slm, tmp_path, mod
     for name in (model, model / "tokenizer.model", run, run / "best.safetensors", tmp_path / "model.pt"):
         assert open_tokenizer(name).describe() == own.describe()
         assert open_checkpoint(model, tokenizer=str(name)).tokenizer.describe() == own.describe()
+
+
+def test_prepare_and_train_agree_on_a_model_s_tokenizer(slm, tmp_path, model):
+    (text := tmp_path / "text.txt").write_text("\n".join(LINES[:300]))
+    slm("prepare", text, "--tokenizer", model, "--out", tmp_path / "prepared")
+    own = open_checkpoint(model).tokenizer.describe()
+    assert json.loads((tmp_path / "prepared/slm-data.json").read_text())["tokenizer"] == own
+    wrong = ("--init-from", model, "--tokenizer", "bytes", "--data", text, "--out", tmp_path / "run")
+    assert "its own tokenizer" in slm("train", "tiny", *wrong, status=1).err
 
 
 def test_another_tokenizer_is_refused_for_a_model_that_has_its_own(tmp_path, model, cyberslm):

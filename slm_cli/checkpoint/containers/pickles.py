@@ -14,16 +14,25 @@ import numpy as np
 
 from slm_cli.checkpoint.containers.arrays import dtype_named
 
-# fmt: off
-STORAGE_TYPES = {f"torch.{name}Storage": kind for name, kind in {
-    "Double": "f8", "Float": "f4", "Half": "f2", "BFloat16": "bfloat16", "Long": "i8", "Int": "i4",
-    "Short": "i2", "Char": "i1", "Byte": "u1", "Bool": "?", "ComplexFloat": "c8", "ComplexDouble": "c16",
-}.items()} | {"torch.storage.UntypedStorage": "u1"}
-
-# All that is ever imported for a pickle, and only to copy one .pt file to another.
-ALLOWED = {*STORAGE_TYPES} | {f"{module}.{name}" for module, names in {
+_MAX_BROADCAST_VALUES = 1 << 24
+_STORAGE_DTYPES = {
+    "torch.DoubleStorage": "float64",
+    "torch.FloatStorage": "float32",
+    "torch.HalfStorage": "float16",
+    "torch.BFloat16Storage": "bfloat16",
+    "torch.LongStorage": "int64",
+    "torch.IntStorage": "int32",
+    "torch.ShortStorage": "int16",
+    "torch.CharStorage": "int8",
+    "torch.ByteStorage": "uint8",
+    "torch.BoolStorage": "bool",
+    "torch.ComplexFloatStorage": "complex64",
+    "torch.ComplexDoubleStorage": "complex128",
+    "torch.storage.UntypedStorage": "uint8",
+}
+_ALLOWED_BY_MODULE = {
     "torch": "Size device float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 uint16 uint32 uint64 "
-             "bool float8_e4m3fn float8_e5m2",
+    "bool float8_e4m3fn float8_e5m2",
     "torch._utils": "_rebuild_tensor_v2 _rebuild_tensor_v3 _rebuild_parameter _rebuild_parameter_with_state",
     "torch.torch_version": "TorchVersion",
     "numpy": "ndarray dtype",
@@ -34,9 +43,15 @@ ALLOWED = {*STORAGE_TYPES} | {f"{module}.{name}" for module, names in {
     "collections": "OrderedDict Counter defaultdict",
     "builtins": "set frozenset complex slice range bytes bytearray dict list tuple int float",
     "_codecs": "encode",
-}.items() for name in names.split()}
-# fmt: on
+}
+ALLOWED = {
+    *_STORAGE_DTYPES,
+    *(f"{module}.{name}" for module, names in _ALLOWED_BY_MODULE.items() for name in names.split()),
+}
+"""All that is ever imported for a pickle, and only to copy one .pt file to another."""
+
 RENAMED_MODULES = {"__builtin__": "builtins", "numpy.core": "numpy._core", "pathlib._local": "pathlib"}
+"""What other releases of Python and NumPy call a module in a pickle, and what we call it."""
 
 
 class Inert(dict[Any, Any]):
@@ -107,9 +122,9 @@ class InertUnpickler(pickle.Unpickler):
 
     def persistent_load(self, pid: Any) -> np.ndarray | None:
         _, kind, key, _device, count = pid[:5]
-        if kind.name not in STORAGE_TYPES:
+        if kind.name not in _STORAGE_DTYPES:
             raise NotImplementedError(kind.name)
-        dtype = dtype_named(STORAGE_TYPES[kind.name])
+        dtype = dtype_named(_STORAGE_DTYPES[kind.name])
         data = self._storage(key, int(count) * dtype.itemsize)
         return None if data is None else data.view(dtype)
 
@@ -117,12 +132,15 @@ class InertUnpickler(pickle.Unpickler):
 def _tensor(storage: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *rest: Any) -> Any:
     if storage is None:
         return None
-    typed = len(rest) > 2 and isinstance(rest[2], type)  # newer types come with untyped storage
-    dtype = dtype_named(rest[2].name.removeprefix("torch.")) if typed else storage.dtype
-    if dtype.hasobject or min((offset, *strides)) < 0 or math.prod(shape) > max(storage.nbytes, 1 << 24):
+    # After `requires_grad` and the hooks, _rebuild_tensor_v3 names a dtype, since its storage has none.
+    named_dtype: Any = rest[2] if len(rest) > 2 and isinstance(rest[2], type) else None
+    dtype = dtype_named(named_dtype.name.removeprefix("torch.")) if named_dtype else storage.dtype
+    # NumPy checks the far end. A stride of 0 could still make a tiny storage claim any number of values.
+    is_inflated = math.prod(shape) > max(storage.nbytes, _MAX_BROADCAST_VALUES)
+    if dtype.hasobject or min((offset, *strides)) < 0 or is_inflated:
         raise ValueError("a tensor does not fit its storage")
-    steps = [stride * dtype.itemsize for stride in strides]
-    return np.ndarray(shape, dtype, storage.view(np.uint8), offset * dtype.itemsize, steps)
+    byte_strides = [stride * dtype.itemsize for stride in strides]
+    return np.ndarray(shape, dtype, storage.view(np.uint8), offset * dtype.itemsize, byte_strides)
 
 
 def _scalar(dtype: Inert, data: Any) -> Any:
