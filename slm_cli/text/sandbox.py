@@ -31,7 +31,7 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _NEVER_GROW = {"trim", "length", "count", "default", "first", "last", "items"}  # the commonest filters
 _PAD_TO_WIDTH = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round", "to_bytes"}
 _INSERT_REPEATEDLY = {"indent", "expandtabs", "wordwrap", "tojson", "translate", "urlize"}
-_MAY_GROW = {"replace", "join", "format", "format_map", *_PAD_TO_WIDTH, *_INSERT_REPEATEDLY}
+_MAY_GROW = {"replace", "join", "sum", "format", "format_map", *_PAD_TO_WIDTH, *_INSERT_REPEATEDLY}
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
@@ -136,6 +136,8 @@ def _added_chars(operation: str, value: Any, arguments: list[Any]) -> int:
         return str(value).count(str(arguments[0])) * largest if arguments else 0
     if operation == "join":
         return len(value) * largest if hasattr(value, "__len__") else 0
+    if operation == "sum":  # adding lists copies the total so far each time
+        return len(value) ** 2 if any(isinstance(item, list | tuple) for item in arguments) else 0
     if operation in ("format", "format_map"):  # a field's width is in the format or among the arguments
         widths = sum(int(digits[:12]) for digits in re.findall(r"(?<=[%:<>^=.+-])\d+", str(value)))
         return widths + len(re.findall("[%{]", str(value))) * largest
@@ -169,6 +171,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if type(obj) is dict and type(argument) is str and argument not in _DICT_ATTRIBUTES:
             return obj[argument] if argument in obj else self.undefined(obj=obj, name=argument)
         return super().getitem(obj, argument)
+
+    def call_filter(self, *args: Any, **kwargs: Any) -> Any:
+        """`map` applies its filter through this."""
+        return _measured(_timed(super().call_filter(*args, **kwargs)))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "+":

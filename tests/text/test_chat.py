@@ -173,6 +173,8 @@ def repeated(statement):
         ("{{ ('x' * 99999).join('y' * 99999) }}", "builds a value"),
         ("{{ range(99999) | map('center', 99999) | list }}", "builds a value"),
         ("{{ [[1]] | tojson(indent=200000000) }}", "builds a value"),
+        ("{{ range(99999) | batch(1) | sum(start=[]) }}", "builds a value"),
+        ("{{ ['a']" + " | map('tojson')" * 50 + " | list }}", "builds a value"),
         ("{{ lipsum(10 ** 9) }}", "undefined"),
         *[
             (repeated(grow), "builds a value")
