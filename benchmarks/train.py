@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -26,18 +27,14 @@ SMALL = {"model.n_layer": 1, "model.n_embd": 64, "model.block_size": 32}
 
 
 def step_rates(device: str, preset: str = "smolgpt", rounds: int = 1, small: bool = False) -> Iterator[Row]:
-    """On random tokens, which cost the same as any others."""
     gpu, vocabulary = device != "cpu", 500 if small else {"smolgpt": 50257, "cyberslm": 32000}[preset]
-    with tempfile.NamedTemporaryFile(suffix=".bin") as tokens:
-        np.random.default_rng(0).integers(vocabulary, size=1 << 22, dtype=np.uint16).tofile(tokens.name)
+    with _random_tokens(vocabulary) as data:
         settings: Settings = {
             "model.preset": preset,
             "model.block_size": 1024 if preset == "smolgpt" else 2048,
-            "tokenizer.words": " ".join(f"w{index}" for index in range(vocabulary)),
-            "data.source": tokens.name,
+            **data,
             "train.steps": 12 if gpu else 4,
-            "train.batch_tokens": 131_072 if gpu else 2048,
-            "train.eval_tokens": 1,
+            "train.batch_tokens": 65_536 if gpu else 2048,
             **(SMALL if small else {}),
         }
         slm = partial(isolated, ours, device=device, lean=True)
@@ -45,7 +42,10 @@ def step_rates(device: str, preset: str = "smolgpt", rounds: int = 1, small: boo
         if gpu:
             contenders = {
                 "slm": partial(slm, settings | {"train.compile": not small}),
-                "usual loop, bf16": partial(peer, precision="bf16", micro_batch=8),
+                "usual loop, bf16": partial(peer, precision="bf16", micro_batch=16),
+                "usual loop, bf16, compiled": partial(
+                    peer, precision="bf16", micro_batch=16, compiled=not small
+                ),
             }
         else:
             adamw = settings | {"train.optimizer": "adamw"}
@@ -65,6 +65,40 @@ def step_rates(device: str, preset: str = "smolgpt", rounds: int = 1, small: boo
                     yield Row(f"{preset}, step", name, [run.tokens_per_s for run in runs], "tokens/s")
                     yield Row(f"{preset}, memory", name, [run.memory / 1e9 for run in runs], "GB")
                     yield Row(f"{preset}, first step", name, [run.first_step for run in runs], "s")
+
+
+def small_step_rates(device: str, small: bool = False) -> Iterator[Row]:
+    """Steps that a GPU finishes sooner than the host can launch them, unless a graph replays them."""
+    shapes = {  # layers, width, context, vocabulary, batch, compiled
+        "quickstart": (4, 128, 128, 2048, 2048, False),
+        "6 × 384": (6, 384, 1024, 16_000, 8192, True),
+    }
+    if small:
+        shapes = {"1 × 64": (1, 64, 32, 500, 256, False)}
+    for name, (layers, width, context, vocabulary, batch, compiled) in shapes.items():
+        with _random_tokens(vocabulary) as data:
+            settings: Settings = {
+                **data,
+                "model.preset": "smolgpt",
+                "model.n_layer": layers,
+                "model.n_embd": width,
+                "model.block_size": context,
+                "train.steps": 4 if small else 300,
+                "train.log_every": 1 if small else 50,
+                "train.eval_every": 10**9,
+                "train.batch_tokens": batch,
+                "train.compile": compiled,
+            }
+            yield Row(f"{name}, step", "slm", [isolated(ours, settings, device).tokens_per_s], "tokens/s")
+
+
+@contextmanager
+def _random_tokens(vocabulary: int) -> Iterator[Settings]:
+    """They cost the same as any others."""
+    with tempfile.NamedTemporaryFile(suffix=".bin") as tokens:
+        np.random.default_rng(0).integers(vocabulary, size=1 << 22, dtype=np.uint16).tofile(tokens.name)
+        words = " ".join(f"w{index}" for index in range(vocabulary))
+        yield {"tokenizer.words": words, "data.source": tokens.name, "train.eval_tokens": 1}
 
 
 def race(

@@ -67,7 +67,9 @@ class TrainSection:
     context: Count | None = None
     optimizer: Literal["muon", "adamw"] = "muon"
     lr: Positive | None = None
-    weight_decay: Annotated[float, Range(0)] = 0.1
+    weight_decay: Annotated[float, Range(0)] | Literal["auto"] = "auto"
+    embedding_decay: Annotated[float, Range(0)] | Literal["auto"] = "auto"
+    average: Fraction | Literal["auto"] = "auto"
     grad_clip: Annotated[float, Range(0)] = 1.0
     warmup_steps: Natural | None = None
     schedule: Literal["linear", "cosine"] = "linear"
@@ -180,6 +182,8 @@ def _build(name: str, tables: dict[str, Any], assignments: list[Assignment]) -> 
 
     model = dict(tables.get("model", {}))
     preset_name = model.pop("preset", None)
+    if str(model.get("dropout")).lower() == "auto":
+        del model["dropout"]
     if "vocab_size" in model:
         raise ConfigError("model.vocab_size follows the tokenizer. Set tokenizer.vocab_size instead.")
     for key in model.keys() - (known := {"preset", *(setting.name for setting in fields(ModelConfig))}):

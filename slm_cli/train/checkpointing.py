@@ -1,19 +1,22 @@
 """What a run saves, and writing it without holding up a GPU."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from slm_cli.checkpoint.native import save_native
+from slm_cli.train.averaging import WeightAverage
 from slm_cli.train.folder import RUN_VERSION, RunFolder
 from slm_cli.train.plan import Plan
 from slm_cli.train.step import TrainStep
+
+Best = Literal["weights", "average"]
 
 # Each field's key in a saved run. The keys are the stored format, and never change.
 _STORED_KEYS = {
@@ -59,49 +62,66 @@ class Checkpointer:
     On a CPU there is no idle core to gain, so they are written at once from where they lie.
     """
 
-    def __init__(self, folder: RunFolder, plan: Plan, background: bool) -> None:
-        self._folder, self._plan = folder, plan
+    def __init__(self, folder: RunFolder, plan: Plan, is_compiled: bool, background: bool) -> None:
+        self._folder, self._plan, self._is_compiled = folder, plan, is_compiled
         self._writer = ThreadPoolExecutor(1) if background else None
         self._writing: Future[None] | None = None
         self._host_buffers: dict[str, Tensor] = {}
 
-    def save(self, state: TrainState, train_step: TrainStep, *, as_latest: bool, as_best: bool) -> None:
-        """`best` holds the weights, and `latest` the optimizer's state too."""
+    def save(
+        self,
+        state: TrainState,
+        train_step: TrainStep,
+        average: WeightAverage | None,
+        *,
+        as_latest: bool,
+        best: Best | None,
+    ) -> None:
+        """`best` says what has just validated best, if anything. `latest` holds all that a resume needs."""
         self.wait()  # the last save may still be reading the host buffers
         info = {
             "run_version": RUN_VERSION,
             **state.to_stored(),
             "micro_batch": train_step.micro_batch_size,
+            "compiled": self._is_compiled,
+            "device": train_step.world.device.type,
             "ranks": train_step.world.size,
             **self._plan.record,
         }
         write = partial(
-            save_native,
-            config=self._plan.config,
-            weights=self._on_host(dict(train_step.model.named_parameters())),
-            tokenizer=self._plan.data.tokenizer,
-            step=state.step,
-            info=info,
+            save_native, config=self._plan.config, tokenizer=self._plan.data.tokenizer, step=state.step
         )
-        optimizer_state = self._on_host(train_step.optimizer.state_dict()) if as_latest else None
+        weights = self._on_host(dict(train_step.model.named_parameters()))
+        averages = self._on_host(average.state_dict()) if average else {}
+        jobs = []
+        if best:
+            best_weights, best_info = weights, info
+            if average and best == "average":
+                best_weights = weights | dict(zip(average.weights, averages.values(), strict=True))
+                best_info = info | {"val_loss": state.best_val_loss, "is_average": True}
+            jobs.append(partial(self._folder.save_best, partial(write, weights=best_weights, info=best_info)))
+        if as_latest:
+            resume_state = self._on_host(train_step.optimizer.state_dict()) | averages
+            jobs.append(
+                partial(
+                    self._folder.save_latest, partial(write, weights=weights, info=info, state=resume_state)
+                )
+            )
+
+        def write_all() -> None:
+            for job in jobs:
+                job()
+
         if self._writer:
-            self._writing = self._writer.submit(self._write, write, optimizer_state, as_best)
+            self._writing = self._writer.submit(write_all)
         else:
-            self._write(write, optimizer_state, as_best)
+            write_all()
 
     def wait(self) -> None:
         """Return once the last save is on disk, or raise what went wrong with it."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
-
-    def _write(
-        self, write: Callable[..., None], optimizer_state: Mapping[str, np.ndarray] | None, as_best: bool
-    ) -> None:
-        if as_best:
-            self._folder.save_best(write)
-        if optimizer_state:
-            self._folder.save_latest(partial(write, state=optimizer_state))
 
     def _on_host(self, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
         if not self._writer:

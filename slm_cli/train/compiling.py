@@ -21,7 +21,7 @@ def compile_blocks(model: Transformer, task: Task, backend: str | Callable[..., 
 
 
 def compiler_settings() -> AbstractContextManager[Any]:
-    """What compiled blocks need while they run. torch has no public name for these two settings."""
+    """What compiled blocks need while they run. `torch.compiler.config` lacks the first setting."""
     return torch._dynamo.config.patch(
         optimize_ddp=False,  # a block is already about one of DDP's buckets
         recompile_limit=64,  # each halving of the micro-batch is a new shape

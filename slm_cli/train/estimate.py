@@ -10,6 +10,7 @@ from slm_cli.numbers import short_count, short_duration
 from slm_cli.progress import Progress
 from slm_cli.recipe import Recipe
 from slm_cli.train import hardware as hw
+from slm_cli.train import memory
 from slm_cli.train.callback import RunEstimate
 from slm_cli.train.execution import Execution
 from slm_cli.train.folder import RunFolder
@@ -64,7 +65,7 @@ def estimate_plan(
 
 def estimate_recipe(recipe: Recipe, config: ModelConfig, hardware: hw.Hardware, ranks: int) -> RunEstimate:
     """As far as the recipe says without its data. A budget in epochs has no steps yet."""
-    hparams = choose_hyperparameters(recipe.train, config, choose_context(recipe, config), windows=0)
+    hparams = choose_hyperparameters(recipe, config, choose_context(recipe, config))
     return _estimate(recipe, config, hparams, hardware, ranks)
 
 
@@ -77,8 +78,8 @@ def _estimate(
     micro_batch: int | None = None,
 ) -> RunEstimate:
     train, context = recipe.train, hparams.context
-    micro_batch = micro_batch or hw.choose_micro_batch(config, train, hardware, context)
-    micro_batch = hw.balanced_micro_batch(math.ceil(hparams.batch_size / ranks), micro_batch)
+    micro_batch = micro_batch or memory.choose_micro_batch(config, train, hardware, context)
+    micro_batch = memory.balanced_micro_batch(math.ceil(hparams.batch_size / ranks), micro_batch)
     devices = ranks if hardware.device.type == "cuda" else 1  # ranks on a CPU share it
     peak_tokens_per_s = devices * hardware.peak_flops / hw.flops_per_token(config, context)
     seconds = hparams.steps * hparams.batch_tokens / (peak_tokens_per_s * hw.TYPICAL_MFU)
@@ -95,7 +96,7 @@ def _estimate(
         micro_batch=micro_batch,
         device_type=hardware.device.type,
         hardware=f"{name}, {hardware.precision}",
-        memory=hw.estimate_memory(config, train, hardware, micro_batch * context),
+        memory=memory.estimate_memory(config, train, hardware, micro_batch * context),
         seconds=seconds or None,
         peak_tokens_per_s=peak_tokens_per_s,
     )

@@ -2,10 +2,12 @@
 
 import logging
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from slm_cli.errors import SlmError
 from slm_cli.train import hardware as hw
+from slm_cli.train import memory
 from slm_cli.train.compiling import compiler_error
 from slm_cli.train.plan import Plan
 
@@ -19,6 +21,7 @@ _KERNEL_LATENCY_PER_LAYER = 0.0004  # the part of the device's time that does no
 _EAGER_MFU = 0.14
 _COMPILED_SHARE = 0.56  # of the eager kernels' time
 _COMPILE_SECONDS = 25
+_MAX_GRAPHED_PASSES = 4  # micro-batches; a graph holds every kernel of each
 
 _CPU_COMPILE_REPAID_AFTER = 900  # seconds of arithmetic at the peak rate
 
@@ -36,16 +39,20 @@ class Execution(NamedTuple):
 
 
 def choose_execution(
-    plan: Plan, hardware: hw.Hardware, ranks: int, last_micro_batch: int | None = None
+    plan: Plan, hardware: hw.Hardware, ranks: int, last_save: Mapping[str, Any] | None = None
 ) -> Execution:
-    """`last_micro_batch` is that of a run being resumed, which it keeps unless the recipe names one."""
+    """`last_save` is the info of a run being resumed.
+
+    On the same kind of devices, that run keeps what "auto" chose before, and so rounds as it did.
+    """
     config, settings, hparams = plan.config, plan.recipe.train, plan.hparams
-    if last_micro_batch and settings.micro_batch == "auto":
-        micro_batch = hw.limit_micro_batch(last_micro_batch, config, hardware, hparams.context)
+    before = last_save if last_save and last_save["ranks"] == ranks else {}
+    if before and settings.micro_batch == "auto":
+        micro_batch = memory.limit_micro_batch(before["micro_batch"], config, hardware, hparams.context)
     else:
-        micro_batch = hw.choose_micro_batch(config, settings, hardware, hparams.context)
+        micro_batch = memory.choose_micro_batch(config, settings, hardware, hparams.context)
     rows = math.ceil(hparams.batch_size / ranks)
-    micro_batch = hw.balanced_micro_batch(rows, micro_batch)
+    micro_batch = memory.balanced_micro_batch(rows, micro_batch)
     passes = hparams.steps * math.ceil(rows / micro_batch)
     tokens = micro_batch * hparams.context
     peak_seconds = tokens * hw.flops_per_token(config, hparams.context) / hardware.peak_flops  # of one pass
@@ -55,8 +62,11 @@ def choose_execution(
         launch_seconds = _LAUNCH_SECONDS + _LAUNCH_SECONDS_PER_LAYER * config.n_layer
         is_launch_bound = peak_seconds / hw.TYPICAL_MFU < 2 * launch_seconds
         # A graph keeps its activations' memory for itself, so validation needs room beside it.
-        has_room = hw.estimate_memory(config, settings, hardware, tokens) < hardware.memory / 2
-        is_graphed = ranks == 1 and is_launch_bound and has_room and not settings.activation_checkpointing
+        has_room = memory.estimate_memory(config, settings, hardware, tokens) < hardware.memory / 2
+        can_capture = (
+            ranks == 1 and rows <= _MAX_GRAPHED_PASSES * micro_batch and not settings.activation_checkpointing
+        )
+        is_graphed = can_capture and is_launch_bound and has_room
 
         eager_seconds = _KERNEL_LATENCY_PER_LAYER * config.n_layer + peak_seconds / _EAGER_MFU
         floor = 0.0 if is_graphed else launch_seconds
@@ -65,6 +75,8 @@ def choose_execution(
     else:
         repays_compiling = hardware.device.type == "cpu" and passes * peak_seconds > _CPU_COMPILE_REPAID_AFTER
 
+    if before.get("device") == hardware.device.type and before["tuning"]["steps"] == hparams.steps:
+        repays_compiling = before["compiled"]
     wants_compiling = repays_compiling if settings.compile == "auto" else settings.compile
     is_compiled = wants_compiling and _can_compile(hardware, is_required=settings.compile is True)
     return Execution(micro_batch, is_compiled, is_graphed)

@@ -116,7 +116,7 @@ class RunFolder:
         if not self._mark.stat().st_size:
             self._mark.write_text("saved\n")
 
-    def mend(self, saved: Checkpoint, has_best: bool) -> None:
+    def repair(self, saved: Checkpoint, has_best: bool) -> None:
         """Put right a finished run that was killed before its last rename, or has lost its best."""
         if self.incoming.exists() or self.incoming_best.exists():
             self.begin(saved)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from slm_cli.data.training import Batch
 from slm_cli.errors import is_out_of_memory
-from slm_cli.train.step import TrainStep, send
+from slm_cli.train.hyperparameters import Hyperparameters
+from slm_cli.train.step import TrainStep, copy_to_device
 from slm_cli.train.tasks import MicroBatch
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,9 @@ class GraphedStep(TrainStep):
 
     _replay: Step | None = None
     _has_given_up = False
+    # The graph's inputs, made at capture.
+    _micro_batches: list[MicroBatch]
+    _scalars: Tensor  # the learning rate, the momentum, the count of targets and the largest valid loss
 
     def __call__(self, step: int, batch: Batch, max_loss: float) -> Tensor:
         if self._replay is None and not self._has_given_up:
@@ -69,6 +73,10 @@ class GraphedStep(TrainStep):
         )
         self._seed_dropout(step)  # a replay reads the generator's present seed
         return self._replay().clone()
+
+    def set_hyperparameters(self, hparams: Hyperparameters) -> None:
+        super().set_hyperparameters(hparams)
+        self._replay = None  # it holds the old weight decay
 
     def _capture(self, batch: Batch) -> None:
         loss_scale = self.optimizer.loss_scale.clone()
@@ -94,13 +102,13 @@ class GraphedStep(TrainStep):
 
     def _set_scalars(self, lr: float, momentum: float, count: int, max_loss: float) -> None:
         # A new host tensor each time: the host runs ahead of the device, and would overwrite a shared one.
-        self._scalars.copy_(send(torch.tensor([lr, momentum, count, max_loss]), self.world.device))
+        self._scalars.copy_(copy_to_device(torch.tensor([lr, momentum, count, max_loss]), self.world.device))
 
     def _free_memory(self) -> None:
         """The graph's private memory goes first, since a smaller micro-batch would not shrink it."""
-        had_graph = self._replay is not None
-        self._replay, self._has_given_up = None, had_graph or self._has_given_up
-        if had_graph:
-            log.warning("Out of memory beside the CUDA graph. Going on without one.")
-        else:
+        if self._replay is None:
             super()._free_memory()
+            return
+        self._replay = None
+        self._has_given_up = True
+        log.warning("Out of memory beside the CUDA graph. Going on without one.")

@@ -7,8 +7,10 @@ from typing import Any, Self
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import Role
+from slm_cli.data.training import TrainingData
 from slm_cli.recipe import Recipe, TrainSection
 from slm_cli.settings import ConfigError
+from slm_cli.train.regularisation import Regularisation, choose_regularisation
 
 _FINE_TUNING_CONTEXT = 1024
 _MAX_BATCH_TOKENS = 1 << 19
@@ -28,6 +30,9 @@ _STORED_KEYS = {
     "final_lr_fraction": "final_lr_fraction",
     "eval_sequences": "eval_sequences",
     "seed": "seed",
+    "embedding_decay": "embedding_decay",
+    "dropout": "dropout",
+    "average": "average",
 }
 
 
@@ -48,10 +53,14 @@ class Hyperparameters:
     final_lr_fraction: float
     eval_sequences: int
     seed: int
+    # Version-1 runs lack the rest, and had these values. Their dropout is in the model's config.
+    embedding_decay: float = 0.0
+    dropout: float = 0.0
+    average: float = 0.0  # the span of the weights' moving average, as a fraction of the run
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{name: stored[key] for name, key in _STORED_KEYS.items()})
+        return cls(**{name: stored[key] for name, key in _STORED_KEYS.items() if key in stored})
 
     def to_stored(self) -> dict[str, Any]:
         return {key: getattr(self, name) for name, key in _STORED_KEYS.items()}
@@ -70,13 +79,19 @@ class Hyperparameters:
         return self.lr * warmup * (self.final_lr_fraction + (1 - self.final_lr_fraction) * remaining)
 
     def momentum_at(self, step: int) -> float:
-        """Muon's momentum warms up from 0.8 to 0.95, because early gradients go stale quickly."""
+        """Muon's momentum is 0.8 until step 300 and 0.95 from step 1,200: early gradients soon go stale."""
         horizon = min(max(step / 60, 5), 20)  # the steps that the average spans
         return 1 - 1 / horizon
 
     def lr_multiplier(self, role: Role) -> float:
         """AdamW's rate for tensors of this role, as a multiple of `lr`."""
         return 2.0 if role == "embedding" else 1.0
+
+    def weight_decay_for(self, role: Role) -> float:
+        """Gains and biases never decay."""
+        if role in ("matrix", "residual"):
+            return self.weight_decay
+        return self.embedding_decay if role in ("embedding", "head") else 0.0
 
 
 def choose_context(recipe: Recipe, config: ModelConfig) -> int:
@@ -94,11 +109,16 @@ def choose_batch_size(train: TrainSection, config: ModelConfig, context: int, ep
         return max(1, train.batch_tokens // context)
     tokens = train.tokens or (train.epochs or 1) * epoch_tokens
     # With tokens = steps × batch, a batch of 2 √tokens is one of 4 × steps.
-    wanted = 4 * train.steps if train.steps else 2 * math.sqrt(tokens)
+    wanted = 4 * train.steps if train.steps else _batch_factor(tokens) * math.sqrt(tokens)
     # One Muon update costs about as much as a few times the width in tokens.
     least = 1024 if train.init_from else max(1024, 8 * config.n_embd)
     batch_tokens = min(max(wanted, least), _MAX_BATCH_TOKENS)
     return 2 ** max(0, round(math.log2(batch_tokens / context)))
+
+
+def _batch_factor(tokens: float) -> float:
+    """2 up to a million tokens, rising to 4 at fifty million."""
+    return min(max(2 * (tokens / 1e6) ** 0.18, 2), 4)
 
 
 def count_steps(train: TrainSection, batch_size: int, context: int, windows: int) -> int:
@@ -109,18 +129,28 @@ def count_steps(train: TrainSection, batch_size: int, context: int, windows: int
 
 
 def choose_hyperparameters(
-    train: TrainSection, config: ModelConfig, context: int, windows: int
+    recipe: Recipe, config: ModelConfig, context: int, data: TrainingData | None = None
 ) -> Hyperparameters:
+    """Without `data`, as for one epoch. A budget in epochs then has no steps."""
+    train, windows = recipe.train, len(data.train) if data else 0
     batch_size = choose_batch_size(train, config, context, windows * context)
     steps = count_steps(train, batch_size, context, windows)
+    lr = train.lr or _choose_lr(train, config, steps)
     eval_tokens = train.eval_tokens or min(max(steps * batch_size * context // 100, 4096), 1 << 22)
+    # Pretrained weights must not be decayed away, and a run that holds nothing out means to memorise.
+    auto = Regularisation()
+    if data and data.is_held_out and not train.init_from:
+        auto = choose_regularisation(config, data.train.tokens, steps * batch_size / windows, lr, steps)
     return Hyperparameters(
         steps=steps,
         batch_size=batch_size,
         context=context,
         optimizer=train.optimizer,
-        lr=train.lr or _choose_lr(train, config, steps),
-        weight_decay=train.weight_decay,
+        lr=lr,
+        weight_decay=auto.weight_decay if train.weight_decay == "auto" else train.weight_decay,
+        embedding_decay=auto.embedding_decay if train.embedding_decay == "auto" else train.embedding_decay,
+        dropout=recipe.model.get("dropout", auto.dropout),
+        average=auto.average if train.average == "auto" else train.average,
         grad_clip=train.grad_clip,
         warmup_steps=min(steps // 20, 200) if train.warmup_steps is None else train.warmup_steps,
         schedule=train.schedule,
@@ -132,10 +162,11 @@ def choose_hyperparameters(
 
 
 def _choose_lr(train: TrainSection, config: ModelConfig, steps: int) -> float:
-    """Wider models and longer runs want less. Weights that are already trained want much less."""
+    """Wider models and longer runs want less. The powers are fitted to sweeps (docs/performance.md)."""
     width = max(config.n_embd, 64)
     if train.optimizer == "muon":
-        lr = 0.0055 * (512 / width) ** 0.5 * min(1, 400 / max(steps, 1)) ** 0.2
+        reference_lr, reference_width, reference_steps = 0.0055, 512, 400
+        lr = reference_lr * (reference_width / width) ** 0.5 * min(1, reference_steps / max(steps, 1)) ** 0.2
     else:
         lr = min(0.4 / width, 0.004)
-    return lr / 20 if train.init_from else lr
+    return lr / 20 if train.init_from else lr  # weights that are already trained want much less

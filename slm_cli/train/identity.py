@@ -10,13 +10,14 @@ from slm_cli.errors import SlmError
 from slm_cli.files import user_path
 from slm_cli.recipe import Recipe
 from slm_cli.text.tokenizer import Tokenizer
+from slm_cli.train.hyperparameters import Hyperparameters
 
 Identity = dict[str, Any]
 
 # The [train] keys that change what is learnt.
 _DEFINING = (
     "batch_tokens", "context", "optimizer", "lr", "weight_decay", "grad_clip", "warmup_steps", "schedule",
-    "decay_fraction", "final_lr_fraction", "seed", "eval_tokens", "init_from",
+    "decay_fraction", "final_lr_fraction", "seed", "eval_tokens", "init_from", "embedding_decay", "average",
 )  # fmt: skip
 
 
@@ -25,6 +26,7 @@ def identify(
 ) -> Identity:
     """As much as is known so far. The tokenizer and the data go by their digests, so files may move."""
     identity = {f"model.{key}": value for key, value in config.to_dict().items()}
+    identity["model.dropout"] = recipe.model.get("dropout", "auto")
     identity |= {f"train.{key}": getattr(recipe.train, key) for key in _DEFINING}
     if tokenizer:
         identity["tokenizer"] = f"{tokenizer.kind} {tokenizer.digest[:16]}"
@@ -44,12 +46,17 @@ def refuse_changes(
     recipe: Recipe, saved: Checkpoint, now: Identity, changed_files: Callable[[], list[str]] = list
 ) -> None:
     before = dict(saved.info["identity"])
+    chosen = _chosen(saved)
+    if saved.info["run_version"] == 1:  # it had these values where a run now has "auto"
+        defaults = {"train.weight_decay": 0.1, "model.dropout": 0.0}
+        before |= {key: "auto" for key, value in defaults.items() if before[key] == value}
+        before |= {"train.embedding_decay": "auto", "train.average": "auto"}
     origins = before["train.init_from"], now["train.init_from"]
     if all(origins) and len({user_path(origin).resolve() for origin in origins}) == 1:
         del before["train.init_from"]  # another spelling of the same path
     changes = []
     for key, value in now.items():
-        if before.get(key, value) == value:
+        if before.get(key, value) == value or (key in chosen and chosen[key] == value):
             continue
         if key == "data":
             causes = changed_files() or [
@@ -60,6 +67,13 @@ def refuse_changes(
             changes.append(f"{key}: {_show(before[key])} before, {_show(value)} now")
     if changes:
         raise different_run(recipe, changes)
+
+
+def _chosen(saved: Checkpoint) -> Identity:
+    """The values that the run trains with. Writing one out in place of its default changes nothing."""
+    hparams = Hyperparameters.from_stored(saved.info["tuning"])
+    chosen = {f"train.{key}": getattr(hparams, key) for key in _DEFINING if hasattr(hparams, key)}
+    return chosen | {"model.dropout": saved.config.dropout}
 
 
 def different_run(recipe: Recipe, changes: list[str]) -> SlmError:

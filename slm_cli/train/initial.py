@@ -53,7 +53,7 @@ def _resumed_config(recipe: Recipe, saved: Checkpoint) -> ModelConfig:
     """The model that the recipe asks for now, to be held against the saved one."""
     if recipe.preset and not recipe.train.init_from:
         return recipe.model_config(saved.config.vocab_size)
-    return _with_dropout(replace(saved.config, **_overrides(recipe, "model", recipe.model)), recipe)
+    return replace(saved.config, **_overrides(recipe, "model", recipe.model))
 
 
 def _check_tokenizer(
@@ -102,12 +102,7 @@ def _pretrained(recipe: Recipe, location: str) -> InitialModel:
         tokenizer = open_checkpoint(location, tokenizer=named, settings=settings).tokenizer
     if recipe.preset:
         log.info("The model is that of %s, not the recipe's.", location)
-    return InitialModel(_with_dropout(checkpoint.config, recipe), tokenizer, checkpoint.weights)
-
-
-def _with_dropout(config: ModelConfig, recipe: Recipe) -> ModelConfig:
-    """Dropout belongs to the run, not to the checkpoint that it starts from."""
-    return replace(config, dropout=recipe.model.get("dropout", 0.0))
+    return InitialModel(checkpoint.config, tokenizer, checkpoint.weights)
 
 
 def _overrides(recipe: Recipe, section: str, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -112,16 +112,21 @@ class Muon:
         decay_factor = 1 - apply * (lr * weight_decay)
         for matrices, momentum_buffer in self._stacks:
             gradient = torch.stack([matrix.gradient for matrix in matrices])
-            gradient.div_(grad_scale).nan_to_num_(0, 0, 0)  # a skipped step multiplies by 0, which keeps NaN
+            # 0 × NaN is NaN, so a skipped step must clear it before `apply` can mask it.
+            gradient.div_(grad_scale).nan_to_num_(0, 0, 0)
             momentum_buffer.lerp_(gradient, gradient_weight)
-            nesterov = gradient.lerp_(momentum_buffer, momentum)[self._world.shard(len(matrices))]
-            # Normalise each row before Newton-Schulz, so that neurons with small gradients still get
-            # full-size updates.
-            nesterov /= torch.linalg.vector_norm(nesterov, dim=2, keepdim=True) + 1e-15
-            orthogonal = self._world.all_gather(orthogonalise(nesterov.to(self._dtype)), len(matrices))
+            update = self._orthogonalised(gradient.lerp_(momentum_buffer, momentum))  # Nesterov
             # An orthogonal matrix has an RMS of 1 / √(its longer side).
-            step_size = -lr * _UPDATE_RMS * max(orthogonal.shape[1:]) ** 0.5
-            update = gradient.copy_(orthogonal).mul_(apply * step_size)  # back in fp32, in a buffer at hand
+            step_size = -lr * _UPDATE_RMS * max(update.shape[1:]) ** 0.5
+            update.mul_(apply * step_size)
             weights = [matrix.weights for matrix in matrices]
             torch._foreach_mul_(weights, decay_factor)  # torch's documented multi-tensor operations
             torch._foreach_add_(weights, update.unbind())
+
+    def _orthogonalised(self, stack: Tensor) -> Tensor:
+        """In place. Each rank works on its shard, and then all exchange their results."""
+        mine = stack[self._world.shard(len(stack))]
+        # Row equilibration: normalise each row before Newton-Schulz, so that neurons with small gradients
+        # still get full-size updates.
+        mine /= torch.linalg.vector_norm(mine, dim=2, keepdim=True) + 1e-15
+        return stack.copy_(self._world.all_gather(orthogonalise(mine.to(self._dtype)), len(stack)))

@@ -7,7 +7,6 @@ a small run does.
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 from torch.optim.adamw import adamw
 
-from slm_cli.arch.tensors import TensorSpec
+from slm_cli.arch.tensors import Role, TensorSpec
 from slm_cli.model.arrays import to_tensor
 from slm_cli.train.distributed import World
 from slm_cli.train.hyperparameters import Hyperparameters
@@ -28,12 +27,7 @@ _EPSILON = 1e-10
 _FP16_SCALE = 2.0**14
 _FP16_GROWTH = 2 ** (1 / 2000)
 # Before torch 2.13, the fused AdamW of these devices ignores `grad_scale` and `found_inf`.
-_UNSCALED_ON_HOST = {"mps"}
-
-
-class AdamGroup(NamedTuple):
-    lr_multiplier: float
-    weight_decay: float
+_FUSED_ADAMW_IGNORES_SCALER = {"mps"}
 
 
 class Optimizer:
@@ -53,15 +47,13 @@ class Optimizer:
         self.loss_scale = torch.full((), _FP16_SCALE, device=world.device)
 
         matrices = {}
-        self.adam_groups: dict[AdamGroup, list[str]] = defaultdict(list)
+        self.adam_groups: dict[Role, list[str]] = defaultdict(list)
         for name, parameter in parameters.items():
             role = specs[name].role
-            is_matrix = role in ("matrix", "residual")
-            if is_matrix and hparams.optimizer == "muon":
+            if role in ("matrix", "residual") and hparams.optimizer == "muon":
                 matrices[name] = parameter
             else:
-                weight_decay = hparams.weight_decay if is_matrix else 0.0
-                self.adam_groups[AdamGroup(hparams.lr_multiplier(role), weight_decay)].append(name)
+                self.adam_groups[role].append(name)
         self.muon = Muon(matrices, specs, dtype if dtype == torch.bfloat16 else torch.float32, world)
 
         names = [name for group in self.adam_groups.values() for name in group]
@@ -94,15 +86,18 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: Scalar, momentum: Scalar, is_loss_valid: Tensor) -> Tensor:
         """Apply the gradients if the loss is valid and they are finite. Returns whether they were applied."""
+        for parameter in self.parameters.values():
+            if parameter.grad is None:  # an edited model may leave one unused
+                parameter.grad = torch.zeros_like(parameter)
         gradients = self._gradients(list(self.parameters))
         norm = get_total_norm(gradients)
         apply = is_loss_valid & norm.isfinite()
-        # One division both undoes the loss scale and clips to the largest norm.
+        # One division both undoes the loss scale S and clips: g / max(S, ‖g‖ / grad_clip).
         grad_scale = self.loss_scale if self.scales_loss else torch.ones_like(norm)
         if self.hparams.grad_clip:
             grad_scale = torch.maximum(grad_scale, norm / self.hparams.grad_clip)
 
-        if norm.device.type not in _UNSCALED_ON_HOST:
+        if norm.device.type not in _FUSED_ADAMW_IGNORES_SCALER:
             self._update(lr, momentum, grad_scale, apply.float())
         elif apply:
             for gradient in gradients:
@@ -119,7 +114,7 @@ class Optimizer:
     def _update(self, lr: Scalar, momentum: Scalar, grad_scale: Tensor, apply: Tensor) -> None:
         """Step along the gradients divided by `grad_scale`. `apply` is 1, or 0 to change nothing."""
         found_inf = 1 - apply
-        for group, names in self.adam_groups.items():
+        for role, names in self.adam_groups.items():
             adamw(
                 params=[self.parameters[name] for name in names],
                 grads=self._gradients(names),
@@ -130,10 +125,10 @@ class Optimizer:
                 fused=True,
                 grad_scale=grad_scale,
                 found_inf=found_inf,
-                lr=lr * group.lr_multiplier,
+                lr=lr * self.hparams.lr_multiplier(role),
                 beta1=_BETAS[0],
                 beta2=_BETAS[1],
-                weight_decay=group.weight_decay,
+                weight_decay=self.hparams.weight_decay_for(role),
                 eps=_EPSILON,
                 amsgrad=False,
                 maximize=False,

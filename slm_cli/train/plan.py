@@ -77,8 +77,11 @@ def make_plan(
     model = initial_model(recipe, spec.sources, saved, progress)
     check_model(model.config)
 
-    resumed = Hyperparameters.from_stored(stored["tuning"]) if saved else None
+    resumed = (
+        Hyperparameters.from_stored({"dropout": saved.config.dropout} | stored["tuning"]) if saved else None
+    )
     context = resumed.context if resumed else choose_context(recipe, model.config)
+    # Only to bound how much of a stream is read. A budget in epochs settles the batch once the data is known.
     batch_size = resumed.batch_size if resumed else choose_batch_size(train, model.config, context)
     budget = train.tokens or (train.steps or 0) * batch_size * context
     data = training_data(
@@ -95,10 +98,10 @@ def make_plan(
         refuse_changes(recipe, saved, identity, lambda: describe_changes(recipe.out, spec))
         hparams = _with_budget(recipe, resumed, count_steps(train, batch_size, context, len(data.train)))
     else:
-        hparams = choose_hyperparameters(train, model.config, context, len(data.train))
+        hparams = choose_hyperparameters(recipe, model.config, context, data)
         if train.batch_tokens not in (None, hparams.batch_tokens):
             log.info("The batch is %d tokens, a whole number of sequences.", hparams.batch_tokens)
-    return Plan(recipe, model.config, data, hparams), model.weights
+    return Plan(recipe, replace(model.config, dropout=hparams.dropout), data, hparams), model.weights
 
 
 def data_spec(recipe: Recipe, version: int = READING_VERSION) -> DataSpec:

@@ -19,6 +19,8 @@ from slm_cli.errors import SlmError
 from slm_cli.model.transformer import Transformer
 from slm_cli.recipe import Recipe
 from slm_cli.train import hardware as hw
+from slm_cli.train import memory
+from slm_cli.train.averaging import WeightAverage
 from slm_cli.train.callback import Callback, TrainResult
 from slm_cli.train.checkpointing import Checkpointer, TrainState
 from slm_cli.train.compiling import checkpoint_activations, compile_blocks, compiler_settings
@@ -45,14 +47,14 @@ def train(
 ) -> TrainResult:
     """Start, resume or confirm the run in `recipe.out`. Setting `stop` ends it after the step, saved.
 
-    torch's global settings and random state are as they were when this returns.
+    torch's random state and number of threads are as they were when this returns.
     """
     folder = RunFolder(recipe.out)
-    with hw.reporting_memory(), join_world(device) as world, ExitStack() as stack:
+    with memory.reporting_memory(), join_world(device) as world, ExitStack() as stack:
         if world.is_main:
             stack.enter_context(folder.owned())
         hardware = hw.find_hardware(world.device, recipe.train.precision)
-        stack.enter_context(hw.torch_settings(hardware))
+        stack.enter_context(hw.restoring_generators(world.device))
 
         latest, best = folder.last_save(), folder.best_save()
         plan, weights = _plan(recipe, latest, best, hardware, world, callbacks)
@@ -67,14 +69,10 @@ def train(
         )
         if latest and state.step == plan.hparams.steps:
             if world.is_main:
-                folder.mend(latest, has_best=best is not None)
+                folder.repair(latest, has_best=best is not None)
             return result(step=state.step, rows=read_rows(folder.metrics, state.step)[0], trained=False)
 
-        # The same split into micro-batches gives the same rounding, and spares running out of memory again.
-        last_micro_batch = (
-            latest.info["micro_batch"] if latest and latest.info["ranks"] == world.size else None
-        )
-        execution = choose_execution(plan, hardware, world.size, last_micro_batch)
+        execution = choose_execution(plan, hardware, world.size, latest.info if latest else None)
         if execution.is_compiled:
             stack.enter_context(compiler_settings())
         train_step = make_train_step(plan, weights, hardware, execution, world)
@@ -83,12 +81,22 @@ def train(
         if world.size > 1:
             train_step.parallelize(plan.batch(1))
 
+        average = None
+        if plan.hparams.average:
+            average = WeightAverage(
+                train_step.optimizer.parameters, plan.hparams.average * plan.hparams.steps
+            )
+            if latest:
+                average.load_state_dict(latest.state)
+
         metrics = checkpointer = None
         if world.is_main:
             folder.begin(latest)
             write_provenance(folder.path, plan.data)
             metrics = stack.enter_context(Metrics(folder.metrics, state.step or -1, recipe.log))
-            checkpointer = Checkpointer(folder, plan, background=world.device.type != "cpu")
+            checkpointer = Checkpointer(
+                folder, plan, execution.is_compiled, background=world.device.type != "cpu"
+            )
             stack.callback(checkpointer.wait)
         del weights, latest, best  # their files can now be unmapped
 
@@ -97,10 +105,12 @@ def train(
         )
         for callback in callbacks:
             callback.on_start(estimate, state.step)
-        Trainer(plan, train_step, state, callbacks, metrics, checkpointer).train(stop or threading.Event())
+        Trainer(plan, train_step, average, state, callbacks, metrics, checkpointer).train(
+            stop or threading.Event()
+        )
 
         model = train_step.model
-        del train_step  # frees the optimizer's state for the sample
+        del train_step, average  # frees the optimizer's state for the sample
         sample = _sample(plan, model) if world.is_main and state.step == plan.hparams.steps else None
         return result(step=state.step, rows=metrics.rows if metrics else [], sample=sample)
 
@@ -116,7 +126,7 @@ def make_train_step(
     hw.seed_generators(plan.hparams.seed, world.device)
     model = Transformer.from_weights(config, weights) if weights else Transformer(config)
     model.to(world.device).train()
-    task = LanguageModelling(hardware.dtype, hardware.loss_rows(config))
+    task = LanguageModelling(hardware.dtype, hardware.loss_chunk_size(config))
     if execution.is_compiled:
         compile_blocks(model, task)
     if settings.activation_checkpointing:
@@ -151,7 +161,7 @@ def _plan(
             callback.on_progress(task, done, total)
 
     def check_model(config: ModelConfig) -> None:
-        hw.check_fits(config, hardware)
+        memory.check_fits(config, hardware)
         if not latest:
             warn_if_long(estimate_recipe(recipe, config, hardware, world.size))
 

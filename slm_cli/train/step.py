@@ -16,7 +16,9 @@ from slm_cli.data.training import Batch
 from slm_cli.errors import SlmError, is_out_of_memory
 from slm_cli.model.transformer import Transformer
 from slm_cli.train.distributed import World
-from slm_cli.train.hardware import balanced_micro_batch, seed_generators
+from slm_cli.train.hardware import seed_generators
+from slm_cli.train.hyperparameters import Hyperparameters
+from slm_cli.train.memory import balanced_micro_batch
 from slm_cli.train.muon import Scalar
 from slm_cli.train.optim import Optimizer
 from slm_cli.train.tasks import MicroBatch, Task
@@ -54,10 +56,23 @@ class TrainStep:
         `static_shapes` pads every micro-batch to full size, so that a compiled model is not compiled again.
         """
         self.model, self.task, self.optimizer, self.world = model, task, optimizer, world
-        self.hparams = optimizer.hparams
         self._may_shrink, self._static_shapes = may_shrink, static_shapes
         self._ddp: nn.parallel.DistributedDataParallel | None = None
         self.micro_batch_size = self._balanced_size(micro_batch_size)
+
+    @property
+    def hparams(self) -> Hyperparameters:
+        return self.optimizer.hparams
+
+    def set_hyperparameters(self, hparams: Hyperparameters) -> None:
+        """Before the first real step, for the same batch and optimizer."""
+        self.optimizer.hparams = hparams
+
+    def rehearse(self, batch: Batch) -> None:
+        """Do all the work of a step, and wait for it, but change nothing: no loss is below -inf."""
+        loss_scale = self.optimizer.loss_scale.clone()
+        self(1, batch, -math.inf).item()
+        self.optimizer.loss_scale.copy_(loss_scale)  # a skipped step halves it
 
     def __call__(self, step: int, batch: Batch, max_loss: float) -> Tensor:
         """Train on `batch`. Returns its mean loss on the device, or NaN if the step had to be skipped."""
@@ -66,7 +81,7 @@ class TrainStep:
             self._seed_dropout(step)
             return self.backward(self.micro_batches(batch), self.task.count(batch))
 
-        loss = self.world.all_reduce_sum(self._within_memory(backward))
+        loss = self.world.all_reduce_sum(self._retry_on_oom(backward))
         return self.update(loss, self.hparams.lr_at(step), self.hparams.momentum_at(step), max_loss)
 
     def backward(self, micro_batches: list[MicroBatch], count: int | Tensor) -> Tensor:
@@ -96,7 +111,7 @@ class TrainStep:
         self.model.eval()
         total, count = 0.0, 0
         for batch in batches:
-            total += self.world.all_reduce_sum(self._within_memory(partial(summed_loss, batch))).item()
+            total += self.world.all_reduce_sum(self._retry_on_oom(partial(summed_loss, batch))).item()
             count += self.task.count(batch)
         self.model.train()
         return total / count
@@ -108,9 +123,9 @@ class TrainStep:
         `batch` for size, and take the smallest micro-batch that any of them needed.
         """
         # Stand-ins for DDP's buckets, and for the gradients that outlast a micro-batch.
-        ballast = [torch.empty_like(p) for p in self.optimizer.parameters.values() for _ in range(2)]
-        self._within_memory(lambda: self.backward(self.micro_batches(batch), self.task.count(batch)))
-        del ballast
+        reserved_for_ddp = [torch.empty_like(p) for p in self.optimizer.parameters.values() for _ in range(2)]
+        self._retry_on_oom(lambda: self.backward(self.micro_batches(batch), self.task.count(batch)))
+        del reserved_for_ddp
         self.optimizer.zero_grad()
         self.micro_batch_size = self._balanced_size(self.world.all_reduce_min(self.micro_batch_size))
         self._may_shrink = False
@@ -132,7 +147,7 @@ class TrainStep:
         least_rows = self.micro_batch_size if self._static_shapes else 1
         if len(rows) < least_rows:
             rows = np.pad(rows, ((0, least_rows - len(rows)), (0, 0)), constant_values=padding)
-        return send(torch.from_numpy(rows), self.world.device)
+        return copy_to_device(torch.from_numpy(rows), self.world.device)
 
     def _seed_dropout(self, step: int) -> None:
         """Dropout is a function of the seed and the step, so a checkpoint needs no random state."""
@@ -143,7 +158,7 @@ class TrainStep:
     def _balanced_size(self, limit: int) -> int:
         return balanced_micro_batch(math.ceil(self.hparams.batch_size / self.world.size), limit)
 
-    def _within_memory(self, work: Callable[[], T]) -> T:
+    def _retry_on_oom(self, work: Callable[[], T]) -> T:
         """Run `work`, again after each way of freeing memory, until it fits."""
         while True:
             try:
@@ -168,6 +183,6 @@ class TrainStep:
         log.warning("Out of memory: lowering the micro-batch to %d; the batch stays.", self.micro_batch_size)
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def copy_to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to the device. From pinned memory, the copy queues behind a GPU's work and the host goes on."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from slm_cli.data.training import Batch, Validation
 from slm_cli.errors import SlmError
+from slm_cli.train.averaging import WeightAverage
 from slm_cli.train.callback import Callback
-from slm_cli.train.checkpointing import Checkpointer, TrainState
+from slm_cli.train.checkpointing import Best, Checkpointer, TrainState
 from slm_cli.train.metrics import Metrics, Row
 from slm_cli.train.plan import Plan
 from slm_cli.train.step import TrainStep
@@ -33,12 +34,13 @@ class Trainer:
         self,
         plan: Plan,
         train_step: TrainStep,
+        average: WeightAverage | None,
         state: TrainState,
         callbacks: Sequence[Callback] = (),
         metrics: Metrics | None = None,
         checkpointer: Checkpointer | None = None,
     ) -> None:
-        self.plan, self.train_step, self.state = plan, train_step, state
+        self.plan, self.train_step, self.average, self.state = plan, train_step, average, state
         self.hparams, self.world = plan.hparams, train_step.world
         self.callbacks, self.metrics, self.checkpointer = callbacks, metrics, checkpointer
 
@@ -56,11 +58,13 @@ class Trainer:
         """Train to the end of the budget, or save and return once any rank's `stop` is set."""
         state = self.state
         if state.step == 0:
-            state.initial_val_loss = self.validate()
+            state.initial_val_loss, _ = self.validate()
         self._throughput.resume()
         for batch in self._batches():
             state.step += 1
             self._pending_losses.append(self.train_step(state.step, batch, self._max_loss))
+            if self.average:
+                self.average.update(state.step)
             self._throughput.steps += 1
 
             is_overdue = time.monotonic() - self._last_save_time > 60 * self.plan.recipe.train.save_minutes
@@ -77,19 +81,28 @@ class Trainer:
             self.checkpointer.wait()
         self.world.barrier()  # a launcher may end the other ranks once one has left
 
-    def validate(self) -> float:
-        """The validation loss: the mean over the sources, weighted as they are in training."""
-        parts = self.plan.data.validation
+    def validate(self) -> tuple[float, bool]:
+        """The validation loss of the weights or, if lower, of their average; and whether it is that."""
+        row = self._validation_row()
+        self._check_not_diverged(row["val_loss"])
+        self.state.val_loss, average_is_better = row["val_loss"], False
+        if self.average and self.state.step:
+            with self.average.swapped_in():
+                averaged = self._validation_row()
+            both = {"val_loss_weights": row["val_loss"], "val_loss_average": averaged["val_loss"]}
+            average_is_better = averaged["val_loss"] < row["val_loss"]
+            row = (averaged if average_is_better else row) | both
+        self._log(row)
+        return row["val_loss"], average_is_better
+
+    def _validation_row(self) -> Row:
+        """The loss is the mean over the sources, weighted as they are in training."""
+        parts, spec = self.plan.data.validation, self.plan.data.spec
         losses = {part.name: self.train_step.evaluate(self._validation_batches(part)) for part in parts}
-        loss = sum(part.share * losses[part.name] for part in parts)
-        self._check_not_diverged(loss)
-        self.state.val_loss = loss
-        row: Row = {"val_loss": loss}
-        spec = self.plan.data.spec
+        row: Row = {"val_loss": sum(part.share * losses[part.name] for part in parts)}
         if len(spec.sources) > 1 and not spec.val_source:
             row["val_loss_by_source"] = {name: losses.get(name) for name in map(str, spec.sources)}
-        self._log(row)
-        return loss
+        return row
 
     def _is_due(self, every: int) -> bool:
         return self.state.step % every == 0 or self.state.step == self.hparams.steps
@@ -120,21 +133,19 @@ class Trainer:
         self._throughput.pause()
         if should_log:
             self._log_training()
-        is_best = False
+        new_best: Best | None = None
         if should_validate:
-            loss = self.validate()
-            is_best = state.best_val_loss is None or loss < state.best_val_loss
-            if is_best:
-                state.best_val_loss = loss
-        elif (
-            should_save
-        ):  # no loss has been taken with this step's weights, and ruined ones must not be saved
+            loss, is_average = self.validate()
+            if state.best_val_loss is None or loss < state.best_val_loss:
+                state.best_val_loss, new_best = loss, "average" if is_average else "weights"
+        elif should_save:
+            # No loss has been taken with this step's weights, and ruined ones must not be saved.
             one_window = self.plan.data.validation[0].windows.take([0])
             self._check_not_diverged(self.train_step.evaluate([one_window]))
-        if self.checkpointer and self.metrics and (should_save or is_best):
+        if self.checkpointer and self.metrics and (should_save or new_best):
             state.elapsed_seconds = time.monotonic() - self._start_time
             self.metrics.sync()
-            self.checkpointer.save(state, self.train_step, as_latest=should_save, as_best=is_best)
+            self.checkpointer.save(state, self.train_step, self.average, as_latest=should_save, best=new_best)
         if should_save:
             self._last_save_time = time.monotonic()
         self._throughput.resume()

@@ -6,7 +6,7 @@ import torch
 from slm_cli.arch.tensors import tensor_table
 from slm_cli.data.training import Batch
 from slm_cli.model.transformer import Transformer
-from slm_cli.recipe import TrainSection
+from slm_cli.recipe import Recipe, TrainSection
 from slm_cli.train.distributed import World
 from slm_cli.train.hyperparameters import choose_hyperparameters
 from slm_cli.train.optim import Optimizer
@@ -18,7 +18,8 @@ from tests.models import random_weights, small_config
 def train_step(name="smolgpt", micro_batch=8, dtype=torch.float32, device="cpu", **settings):
     config, world = small_config(name), World(torch.device(device))
     model = Transformer.from_weights(config, random_weights(config), device).train()
-    hparams = choose_hyperparameters(TrainSection(steps=10, batch_tokens=8 * 12, **settings), config, 12, 100)
+    recipe = Recipe("x", train=TrainSection(steps=10, batch_tokens=8 * 12, **settings))
+    hparams = choose_hyperparameters(recipe, config, 12)
     optimizer = Optimizer(dict(model.named_parameters()), tensor_table(config), hparams, dtype, world)
     return TrainStep(model, LanguageModelling(dtype, 40), optimizer, world, micro_batch)
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from slm_cli.arch.zoo import preset
 from slm_cli.checkpoint.native import load_native
 from slm_cli.errors import SlmError
 from slm_cli.recipe import Recipe, TrainSection
-from slm_cli.train import execution, graph, hardware, optim
+from slm_cli.train import execution, graph, hardware, memory, optim
 from slm_cli.train import run as run_module
 from slm_cli.train.hyperparameters import choose_hyperparameters
 from slm_cli.train.plan import Plan
@@ -148,9 +147,8 @@ def h100(monkeypatch):
 
 
 def plan(config, **settings):
-    train = TrainSection(**settings)
-    hparams = choose_hyperparameters(train, config, config.block_size, windows=0)
-    return Plan(replace(Recipe("x"), train=train), config, None, hparams)
+    recipe = Recipe("x", train=TrainSection(**settings))
+    return Plan(recipe, config, None, choose_hyperparameters(recipe, config, config.block_size))
 
 
 QUICKSTART = preset("smolgpt", n_layer=4, n_embd=128, block_size=128, vocab_size=2048)
@@ -161,8 +159,8 @@ MIDDLING = preset("smolgpt", n_layer=6, n_embd=384, vocab_size=16_000)
     ("config", "settings", "ranks", "wanted"),
     [
         (QUICKSTART, {"tokens": 1_200_000}, 1, (16, False, True)),
-        (MIDDLING, {"tokens": 24 * 10**6}, 1, (8, False, True)),
-        (MIDDLING, {"tokens": 200 * 10**6}, 1, (32, True, True)),
+        (MIDDLING, {"tokens": 24 * 10**6}, 1, (16, False, True)),
+        (MIDDLING, {"tokens": 200 * 10**6}, 1, (64, True, True)),
         (
             MIDDLING,
             {"tokens": 10**9, "batch_tokens": 16_384},
@@ -179,7 +177,14 @@ def test_what_a_gpu_run_chooses(h100, config, settings, ranks, wanted):
 
 @pytest.mark.parametrize(("config", "measured"), [(preset("smolgpt"), 33e9), (preset("cyberslm"), 13e9)])
 def test_the_memory_estimate_is_just_above_what_an_h100_used(h100, config, measured):
-    assert 1 <= hardware.estimate_memory(config, TrainSection(), h100, 65_536) / measured < 1.2
+    assert 1 <= memory.estimate_memory(config, TrainSection(), h100, 65_536) / measured < 1.2
+
+
+def test_a_resume_keeps_what_auto_chose_before(h100):
+    short = plan(QUICKSTART, steps=10)
+    saved = {"ranks": 1, "device": "cuda", "micro_batch": 4, "compiled": True, "tuning": {"steps": 10}}
+    assert execution.choose_execution(short, h100, 1, saved)[:2] == (4, True)
+    assert not execution.choose_execution(short, h100, 1, saved | {"device": "cpu"}).is_compiled
 
 
 def test_without_a_compiler_auto_runs_eagerly_and_true_is_refused(monkeypatch, caplog):

@@ -80,7 +80,7 @@ def test_a_product_that_cannot_be_split_is_refused(monkeypatch, setting):
 def test_fp16_on_mps_lowers_its_loss_scale_until_the_gradients_fit(here, monkeypatch):
     monkeypatch.setattr(optim, "_FP16_SCALE", 2.0**24)
     run("train.precision=fp16", out="fused")
-    monkeypatch.setattr(optim, "_UNSCALED_ON_HOST", {"cpu"})
+    monkeypatch.setattr(optim, "_FUSED_ADAMW_IGNORES_SCALER", {"cpu"})
     run("train.precision=fp16")
     saved = load_native(here / "run/latest.safetensors")
     assert saved.info["skipped"] > 0

@@ -103,9 +103,7 @@ def test_saves_also_come_by_the_clock(here):
 
 def test_saving_in_the_background_writes_the_same_files(here, monkeypatch):
     run(out="whole")
-    monkeypatch.setattr(
-        run_module, "Checkpointer", lambda folder, plan, background: Checkpointer(folder, plan, True)
-    )
+    monkeypatch.setattr(run_module, "Checkpointer", lambda *args, background: Checkpointer(*args, True))
     run()
     assert_identical(here / "run", here / "whole")
     assert contents(here / "run/previous.safetensors") == contents(here / "whole/previous.safetensors")

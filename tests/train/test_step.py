@@ -8,7 +8,8 @@ import torch
 
 from slm_cli.checkpoint.native import load_native
 from slm_cli.errors import SlmError
-from slm_cli.recipe import TrainSection
+from slm_cli.model.transformer import Transformer
+from slm_cli.recipe import Recipe, TrainSection
 from slm_cli.train import hardware
 from slm_cli.train import run as run_module
 from slm_cli.train.compiling import checkpoint_activations, compile_blocks
@@ -55,24 +56,24 @@ def test_packed_conversations_do_not_see_each_other(name):
 
 
 def test_adamw_and_clipping_match_torch():
-    ours, reference = train_step(optimizer="adamw", lr=0.01), train_step()
+    ours, reference = train_step(optimizer="adamw", lr=0.01, weight_decay=2, embedding_decay=1), train_step()
     hparams, groups = ours.hparams, ours.optimizer.adam_groups
     named = reference.optimizer.parameters
+    decays = {"matrix": 2, "residual": 2, "embedding": 1, "gain": 0}
     stock = torch.optim.AdamW(
         [
-            {"params": [named[name] for name in names], "weight_decay": decay}
-            for (_, decay), names in groups.items()
+            {"params": [named[name] for name in names], "weight_decay": decays[role]}
+            for role, names in groups.items()
         ],
         betas=(0.9, 0.95),
         eps=1e-10,
     )
-    assert all(decay == 0 for (_, decay), names in groups.items() if "embed.weight" in names)
     for step in (1, 2, 3):
         ours(step, batch(), math.inf)
         assert gradients(reference).norm() > 1
         torch.nn.utils.clip_grad_norm_(named.values(), 1.0)
-        for group, (factor, _) in zip(stock.param_groups, groups, strict=True):
-            group["lr"] = hparams.lr_at(step) * factor
+        for group, role in zip(stock.param_groups, groups, strict=True):
+            group["lr"] = hparams.lr_at(step) * (2 if role == "embedding" else 1)
         stock.step()
         stock.zero_grad()
     torch.testing.assert_close(ours.optimizer.parameters, named, atol=2e-4, rtol=0)
@@ -89,7 +90,9 @@ def test_orthogonalising_approaches_the_polar_factor(shape):
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
 def test_the_rate_rises_then_falls_and_is_never_zero(schedule):
     train = TrainSection(steps=100, warmup_steps=10, lr=1.0, schedule=schedule, decay_fraction=0.8)
-    rates = list(map(choose_hyperparameters(train, small_config("gpt2"), 12, 100).lr_at, range(1, 101)))
+    rates = list(
+        map(choose_hyperparameters(Recipe("x", train=train), small_config("gpt2"), 12).lr_at, range(1, 101))
+    )
     assert rates[:10] == pytest.approx([step / 10 for step in range(1, 11)])
     assert rates[9:] == sorted(rates[9:], reverse=True)
     assert rates[80] == pytest.approx({"linear": 0.25, "cosine": 0.1464}[schedule], abs=1e-4)
@@ -229,3 +232,17 @@ def test_training_from_python_changes_nothing_in_the_process(here, monkeypatch):
     result = run_module.train(recipe("model.dropout=0.1"), "cpu", callbacks, stop)
     assert (result.step, result.stopped) == (4, True)
     assert during[0][0] == before[0] and process_state() == before
+
+
+def test_an_edit_to_the_logits_is_trained(monkeypatch):
+    unedited = Transformer.logits
+    monkeypatch.setattr(Transformer, "logits", lambda self, hidden: unedited(self, hidden).tanh())
+    subject = train_step()
+    wanted = subject.model(torch.from_numpy(batch().inputs), torch.from_numpy(batch().targets)).loss.item()
+    assert subject(1, batch(), math.inf).item() == pytest.approx(wanted)
+
+
+def test_parameters_that_an_edit_leaves_unused_do_not_stop_the_step():
+    subject = train_step()
+    subject.model.blocks[0].ffn.forward = torch.zeros_like
+    assert subject(1, batch(), math.inf).isfinite()

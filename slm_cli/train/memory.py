@@ -1,0 +1,120 @@
+"""How much memory a step takes, and the micro-batch that fits."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from slm_cli.arch.config import ModelConfig
+from slm_cli.arch.tensors import count_parameters, tensor_table
+from slm_cli.errors import SlmError, is_out_of_memory
+from slm_cli.model.device import MAX_INNER_SIZE
+from slm_cli.numbers import short_bytes, short_count
+from slm_cli.recipe import TrainSection
+from slm_cli.train.hardware import Hardware
+
+log = logging.getLogger(__name__)
+
+_MICRO_TOKENS = {"cuda": 65_536, "mps": 8192, "cpu": 1024}  # beyond these, a pass gets no faster
+_FP32_BYTES = 4
+
+
+def estimate_memory(config: ModelConfig, train: TrainSection, hardware: Hardware, tokens: int) -> int:
+    """Peak bytes on the device for a micro-batch of `tokens`."""
+    value_bytes, is_cuda = hardware.dtype.itemsize, hardware.device.type == "cuda"
+    # Weights, gradients and two moments in fp32, and the weights again if the arithmetic has 16 bits.
+    parameter_bytes = 4 * _FP32_BYTES + (value_bytes if value_bytes < _FP32_BYTES else 0)
+    state = count_parameters(config) * parameter_bytes
+    # The fused loss has its own copy of the head, a sum of the head's gradients, and one chunk's gradient.
+    head = 3 * _FP32_BYTES * config.vocab_size * config.n_embd
+    # Logits and their gradient, and the log-probabilities in fp32.
+    logit_bytes = 2 * (value_bytes if is_cuda else _FP32_BYTES) + _FP32_BYTES
+    logits = min(tokens, hardware.loss_chunk_size(config)) * config.vocab_size * logit_bytes
+
+    per_block = _saved_activations(config) if is_cuda else _unfused_activations(config)
+    per_layer = config.n_embd if train.activation_checkpointing else per_block
+    # The backward pass works on one more block's worth.
+    activations = per_block + config.n_layer * per_layer
+    return state + head + logits + tokens * activations * value_bytes
+
+
+def _saved_activations(config: ModelConfig) -> int:
+    """The values that one block keeps of each token for its backward pass."""
+    norms = 4 * config.n_embd  # the input and output of both
+    qkv = config.q_dim + 2 * config.kv_dim
+    # As projected, Q and K again once rotated, and the output.
+    attention = qkv + (config.q_dim + config.kv_dim) + config.q_dim
+    feed_forward = (3 if config.activation == "swiglu" else 2) * config.ffn_dim  # around the activation
+    return norms + attention + feed_forward
+
+
+def _unfused_activations(config: ModelConfig) -> int:
+    """Off CUDA about twice as much is in use, counting unfused steps and the allocator's gaps."""
+    return 10 * config.n_embd + 4 * (config.q_dim + 2 * config.kv_dim) + 4 * config.ffn_dim
+
+
+def choose_micro_batch(config: ModelConfig, train: TrainSection, hardware: Hardware, context: int) -> int:
+    """The most sequences to put through the model at once."""
+    if train.micro_batch != "auto":
+        sequences = limit_micro_batch(train.micro_batch, config, hardware, context)
+        if sequences < train.micro_batch:
+            log.info("%s takes a micro-batch of at most %d; the batch stays.", hardware.name, sequences)
+        return sequences
+    tokens = _MICRO_TOKENS[hardware.device.type] * max(1, 512 // config.n_embd)
+    if hardware.device.type == "cpu":
+        tokens *= max(1, torch.get_num_threads() // 4)
+    sequences, room = max(1, tokens // context), 0.8 * hardware.memory
+    while sequences > 1 and estimate_memory(config, train, hardware, sequences * context) > room:
+        sequences //= 2
+    return limit_micro_batch(sequences, config, hardware, context)
+
+
+def balanced_micro_batch(rows: int, limit: int) -> int:
+    """The size that splits `rows` into the fewest micro-batches of at most `limit`, as equal as can be."""
+    passes = math.ceil(rows / limit)
+    return math.ceil(rows / passes)
+
+
+def limit_micro_batch(sequences: int, config: ModelConfig, hardware: Hardware, context: int) -> int:
+    """At most `sequences`, and few enough that the device gets every matrix product right.
+
+    A weight's gradient is a product whose inner size is the number of tokens in the micro-batch.
+    """
+    limit = MAX_INNER_SIZE.get(hardware.device.type)
+    if limit is None:
+        return sequences
+    matrices = [spec for spec in tensor_table(config).values() if spec.role in ("matrix", "residual")]
+    widest = max(max(spec.shape) for spec in matrices)
+    if max(context, widest) > limit:
+        raise SlmError(
+            f"{hardware.name} can give wrong gradients when the context ({context:,}) or the widest layer "
+            f"({widest:,}) is above {limit:,}. Lower train.context or the model's width, or add --device cpu."
+        )
+    return min(sequences, limit // context)
+
+
+def check_fits(config: ModelConfig, hardware: Hardware) -> None:
+    """Refuse at once a model whose weights, gradients and momentum alone are too large."""
+    parameters = count_parameters(config)
+    least = 3 * _FP32_BYTES * parameters
+    if least > hardware.memory:
+        raise SlmError(
+            f"Training {short_count(parameters)} parameters needs over {short_bytes(least)}, and "
+            f"{hardware.name} has {short_bytes(hardware.memory)}. Lower model.n_layer or model.n_embd."
+        )
+
+
+@contextmanager
+def reporting_memory() -> Iterator[None]:
+    """For running out where a smaller micro-batch would not help."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SlmError(
+            "Out of memory for the model and its optimizer. Close other programs and repeat the command, "
+            "or lower model.n_layer or model.n_embd."
+        ) from error
