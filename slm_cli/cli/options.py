@@ -15,7 +15,10 @@ Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, c
 TokenizerName = Annotated[
     str | None,
     typer.Option(
-        "--tokenizer", metavar="TOK", help="gpt2, bytes, a SentencePiece .model, tokenizer.json or meta.pkl."
+        "--tokenizer",
+        metavar="TOK",
+        help="gpt2, bytes, a vocabulary file, or a model (run, checkpoint, folder or hub id) whose "
+        "tokenizer to use.",
     ),
 ]
 ModelSettings = Annotated[
