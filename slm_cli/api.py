@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.decode.chat import Conversation
-from slm_cli.decode.choose import BackendOptions, open_backend
+from slm_cli.decode.choose import BackendOptions, Workload, open_backend
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.request import Completion
 from slm_cli.decode.settings import BackendName, Quantization, Sampling, SamplingOptions
@@ -31,24 +31,43 @@ class Model:
         """The continuation of one prompt, piece by piece."""
         return _pieces(self.engine.stream([prompt], _single(options)))
 
-    def chat(self, messages: str | Sequence[Message], **options: Unpack[SamplingOptions]) -> Completion:
-        """The reply to a conversation. What it shares with the previous call is not computed again."""
-        *_, completion = self._reply(messages, options)
+    def chat(
+        self,
+        messages: str | Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> Completion:
+        """The reply to a conversation. What it shares with the previous call is not computed again.
+
+        `tools`, `documents` and `chat_template_kwargs` go to the model's chat template.
+        """
+        extras = {"tools": tools, "documents": documents, "chat_template_kwargs": chat_template_kwargs}
+        *_, completion = self._reply(messages, extras, options)
         assert isinstance(completion, Completion)
         return completion
 
     def stream_chat(
-        self, messages: str | Sequence[Message], **options: Unpack[SamplingOptions]
+        self,
+        messages: str | Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[SamplingOptions],
     ) -> Iterator[str]:
         """The text of `chat`, piece by piece."""
-        return _pieces(self._reply(messages, options))
+        extras = {"tools": tools, "documents": documents, "chat_template_kwargs": chat_template_kwargs}
+        return _pieces(self._reply(messages, extras, options))
 
     def _reply(
-        self, messages: str | Sequence[Message], options: SamplingOptions
+        self, messages: str | Sequence[Message], extras: Mapping[str, Any], options: SamplingOptions
     ) -> Iterator[str | Completion]:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        return Conversation(self.engine, messages).reply(_single(options))
+        return Conversation(self.engine, messages, **extras).reply(_single(options))
 
 
 def load(
@@ -61,17 +80,19 @@ def load(
     quantize: Quantization | None = None,
     threads: int | None = None,
     compile: bool = False,
+    workload: Workload | None = None,
 ) -> Model:
     """Open a run folder, a checkpoint file, a Hugging Face folder or a hub id.
 
     `settings` holds the config fields that a foreign file does not say, such as `{"n_head": 8}`.
+    `workload` is all that will be generated, if that is known. A small job then does not wait for a GPU.
     """
     options = BackendOptions(backend, device.lower(), quantize, threads, compile)
     checkpoint = open_checkpoint(
         os.fspath(ckpt), tokenizer=None if tokenizer is None else os.fspath(tokenizer), settings=settings
     )
     vocabulary = checkpoint.tokenizer  # its absence is reported before the weights are read
-    runner = open_backend(options, checkpoint.config, checkpoint.weights)
+    runner = open_backend(options, checkpoint.config, checkpoint.weights, workload)
     return Model(Engine(runner, vocabulary), checkpoint.info)
 
 

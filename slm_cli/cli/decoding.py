@@ -14,11 +14,15 @@ from slm_cli.decode.settings import BackendName, Quantization, Sampling
 
 if TYPE_CHECKING:
     from slm_cli.api import Model
+    from slm_cli.decode.choose import Workload
     from slm_cli.decode.engine import Engine
     from slm_cli.decode.request import Completion
 
 Command = Callable[..., None]
-Compile = Annotated[bool, typer.Option("--compile", help="On a GPU: start a minute later, then run faster.")]
+Compile = Annotated[
+    bool,
+    typer.Option("--compile", help="Use the cuda-graph back end with torch.compile. Starts a minute later."),
+]
 
 
 class Loader:
@@ -27,10 +31,11 @@ class Loader:
     def __init__(self, ckpt: str, assignments: list[str] | None, **options: Any) -> None:
         self._ckpt, self._assignments, self._options = ckpt, assignments, options
 
-    def model(self, compile: bool = False) -> "Model":
+    def model(self, compile: bool = False, workload: "Workload | None" = None) -> "Model":
         from slm_cli.api import load
 
-        return load(self._ckpt, settings=model_settings(self._assignments), compile=compile, **self._options)
+        settings = model_settings(self._assignments)
+        return load(self._ckpt, settings=settings, compile=compile, workload=workload, **self._options)
 
     def __call__(self, compile: bool = False) -> "Engine":
         return self.model(compile).engine
@@ -68,7 +73,7 @@ def model_options(
         Quantization | None, typer.Option(help="Faster and smaller on a CPU, slightly less exact.")
     ] = None,
     backend: Annotated[
-        BackendName, typer.Option(help="auto is cuda-graph on a GPU, else the CPU kernels.")
+        BackendName, typer.Option(help="What runs the model. auto takes the fastest that can.")
     ] = "auto",
     device: Device = "auto",
     threads: Annotated[

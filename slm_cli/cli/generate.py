@@ -42,7 +42,9 @@ def generate(
         from slm_cli.decode.prompts import read_prompts
 
         prompts = read_prompts(prompts_file, encoding)
-    events = load(compile).stream(prompts, sampling)
+    from slm_cli.decode.choose import Workload
+
+    events = load.model(compile, Workload.of(prompts, sampling)).engine.stream(prompts, sampling)
     if json or sampling.logprobs:
         shared.print_completions(events)
     else:

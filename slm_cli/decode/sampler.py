@@ -8,6 +8,7 @@ by score, and equal scores by id. Nothing here calls BLAS, whose threads would c
 import math
 import random
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,11 @@ class Sampler:
         self.count = 0  # tokens generated so far
         self._seen = set(prompt_ids) if sampling.repetition_penalty != 1 else None
         self.penalised = np.fromiter(self._seen or (), np.int64)
+
+    @cached_property
+    def device_seed(self) -> int:
+        """For a back end that makes its random numbers on the device, instead of calling `uniform`."""
+        return int(self.uniform() * 2**48)
 
     def observe(self, token: int) -> None:
         """Note a token that has joined the output."""

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypedDict, get_origin
 from slm_cli.errors import UsageError
 from slm_cli.settings import ConfigError, Count, Fraction, Natural, Range, parse_value
 
-BackendName = Literal["auto", "torch", "cpu", "cuda-graph"]
+BackendName = Literal["auto", "torch", "cpu", "triton", "cuda-graph"]
 Quantization = Literal["int8"]
 
 

@@ -44,6 +44,12 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def copy_to_device(array: np.ndarray, target: Tensor) -> None:
+    """The same, into a tensor whose address a graph holds. `array` may be changed again at once."""
+    tensor = torch.from_numpy(array)
+    target.copy_(tensor.pin_memory() if target.is_cuda else tensor, non_blocking=True)
+
+
 def _sample_batch(logits: Tensor, samplers: Sequence[Sampler]) -> list[Draw]:
     sampling = samplers[0].sampling
     scores = _mask(_penalise(logits, samplers), samplers)

@@ -110,6 +110,7 @@ def test_wrong_usage(slm, ckpt, command, cause):
 
 
 def endless(ckpt):
+    slm_cli.load(ckpt, device="cpu")  # so that the process has no kernels to compile, and nothing to say
     command = [
         "generate",
         "--ckpt",

@@ -1,0 +1,98 @@
+"""The steps of `decode.fused` as launches of Triton kernels, for a fixed number of rows."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slm_cli.decode import fused
+from slm_cli.decode.torch_backend import KVCache
+from slm_cli.decode.torch_sampler import copy_to_device
+from slm_cli.decode.triton.attention import Attention
+from slm_cli.decode.triton.launch import NO_SLOT, Gpu, Launch
+from slm_cli.decode.triton.linear import embed, linear
+from slm_cli.decode.triton.sampler import DeviceSamplers
+from slm_cli.model.transformer import Transformer
+
+Row = tuple[int, int, int]
+"""A token, its position and its slot."""
+
+_PADDING = (0, 0, NO_SLOT)
+
+
+class ForwardPass:
+    """The buffers and launches that take one token in each row through the model.
+
+    A decoding pass has each row in a slot of its own, and ends with the head and the sampler. Otherwise it
+    is a prefill pass, which only fills the cache, and may hold many tokens of one sequence.
+    """
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        model: Transformer,
+        cache: KVCache,
+        rope_table: Tensor | None,
+        samplers: DeviceSamplers,
+        rows: int,
+        decoding: bool,
+    ) -> None:
+        self._gpu, self._config, self._weights = gpu, model.config, dict(model.named_parameters())
+        config, table = model.config, model.embed.weight
+        self.inputs = torch.tensor([_PADDING] * rows, dtype=torch.int32, device=table.device)
+        self.results = table.new_zeros((rows, 2), dtype=torch.float32)  # token and log-probability
+        # What only feeds a matrix product is kept in the weights' type, and all else in fp32.
+        self.buffers = buffers = {
+            name: table.new_zeros(
+                (rows, width), dtype=None if name in ("attended", "hidden") else torch.float32
+            )
+            for name, width in fused.buffer_widths(config).items()
+        }
+        attention = Attention(
+            gpu, config, self.inputs, buffers["qkv"], buffers["attended"], rope_table, decoding
+        )
+        self.launches: list[Launch] = []
+        for step in fused.body(config):
+            match step:
+                case fused.Embed():
+                    positions = self._weight("positions")
+                    self.launches.append(
+                        embed(self.inputs, samplers.last_tokens, table, positions, buffers["x"])
+                    )
+                case fused.Linear():
+                    self.launches.append(self._linear(step))
+                case fused.Attention():
+                    gains = self._weight(step.q_norm), self._weight(step.k_norm)
+                    self.launches += attention.launches(step, *cache[step.layer], *gains)
+        if decoding:
+            buffers["logits"] = table.new_zeros((rows, config.vocab_size), dtype=torch.float32)
+            self.launches.append(self._linear(fused.head(config)))
+            self.launches.append(samplers.launch(self.inputs, buffers["logits"], self.results))
+
+    def load(self, rows: list[Row]) -> None:
+        padding = [_PADDING] * (len(self.inputs) - len(rows))
+        copy_to_device(np.array(rows + padding, np.int32), self.inputs)
+
+    def run(self, launches: list[Launch] | None = None) -> Tensor:
+        """Run all the launches, or only some, and return `results`."""
+        with np.errstate(all="ignore"):  # Triton's interpreter computes in NumPy, which warns of infinities
+            for launch in launches or self.launches:
+                launch.run()
+        return self.results
+
+    def _linear(self, step: fused.Linear) -> Launch:
+        return linear(
+            self._gpu,
+            self.buffers[step.source],
+            self._weights[f"{step.weight}.weight"],
+            self._weights.get(f"{step.weight}.bias"),
+            self.buffers[step.target],
+            norm=self._config.norm if step.norm else "none",
+            gain=self._weight(step.norm),
+            norm_bias=self._weights.get(f"{step.norm}.bias"),
+            eps=self._config.norm_eps,
+            activation=step.activation,
+            residual=step.residual,
+        )
+
+    def _weight(self, name: str) -> Tensor | None:
+        return self._weights.get(f"{name}.weight")

@@ -1,0 +1,32 @@
+"""Generated models, with every kind of block and awkward sizes."""
+
+from hypothesis import strategies as st
+
+from slm_cli.arch.config import ModelConfig
+
+
+@st.composite
+def configs(draw):
+    flag, kv_heads = st.booleans(), draw(st.integers(1, 3))
+    norm, positions = draw(st.sampled_from(["rms", "layer"])), draw(st.sampled_from(["rope", "learned"]))
+    head_dim = draw(st.sampled_from([3, 6, 17, 32, 64, 70, 130]))
+    return ModelConfig(
+        vocab_size=draw(st.integers(2, 300)),
+        n_layer=draw(st.integers(1, 3)),
+        n_embd=draw(st.integers(5, 150)),
+        n_head=kv_heads * draw(st.sampled_from([1, 2, 3, 4, 13])),
+        n_kv_head=kv_heads,
+        head_dim=head_dim + (head_dim % 2 if positions == "rope" else 0),
+        ffn_dim=draw(st.integers(1, 200)),
+        block_size=draw(st.sampled_from([2, 33, 64, 65, 210])),
+        norm=norm,
+        norm_eps=draw(st.sampled_from([1e-6, 1e-2])),
+        norm_bias=norm == "layer" and draw(flag),
+        positions=positions,
+        rope_theta=draw(st.sampled_from([100.0, 1e5])),
+        qk_norm=draw(flag),
+        activation=draw(st.sampled_from(["relu2", "swiglu", "gelu", "gelu_tanh"])),
+        qkv_bias=draw(flag),
+        bias=draw(flag),
+        tied=draw(flag),
+    )
