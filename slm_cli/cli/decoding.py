@@ -29,13 +29,13 @@ class Loader:
     """Loads the model on demand, so that a command can check its other inputs first."""
 
     def __init__(self, ckpt: str, assignments: list[str] | None, **options: Any) -> None:
-        self._ckpt, self._assignments, self._options = ckpt, assignments, options
+        self.ckpt, self._assignments, self._options = ckpt, assignments, options
 
     def model(self, compile: bool = False, workload: "Workload | None" = None) -> "Model":
         from slm_cli.api import load
 
         settings = model_settings(self._assignments)
-        return load(self._ckpt, settings=settings, compile=compile, workload=workload, **self._options)
+        return load(self.ckpt, settings=settings, compile=compile, workload=workload, **self._options)
 
     def __call__(self, compile: bool = False) -> "Engine":
         return self.model(compile).engine

@@ -154,6 +154,7 @@ def _open_on_torch(
 ) -> Backend:
     import torch
 
+    from slm_cli.decode.torch_backend import limited_threads
     from slm_cli.model.device import inference_dtype, pick_device
     from slm_cli.model.transformer import Transformer
 
@@ -163,11 +164,11 @@ def _open_on_torch(
     elif device == "auto" and options.name == "auto":  # torch stands in for the CPU kernels
         device = "cpu"
     target = pick_device(device)
-    model = Transformer.from_weights(config, weights, target, inference_dtype(target))
+    threads = min(options.threads or torch.get_num_threads(), usable_cpus())
+    with limited_threads(threads):  # for a GPU back end, converting the weights is the CPU's only large job
+        model = Transformer.from_weights(config, weights, target, inference_dtype(target))
     if name == "torch":
-        return _backend_class(name)(
-            model, threads=min(options.threads or torch.get_num_threads(), usable_cpus())
-        )
+        return _backend_class(name)(model, threads=threads)
     return _backend_class(name)(model, compile=True) if options.compile else _backend_class(name)(model)
 
 

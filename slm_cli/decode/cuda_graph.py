@@ -18,33 +18,14 @@ from slm_cli.decode.backend import Draws, Span
 from slm_cli.decode.sampler import Sampler
 from slm_cli.decode.torch_backend import CacheView, TorchBackend, attention_kernels
 from slm_cli.decode.torch_sampler import sample_rows, score_rows
+from slm_cli.model import cuda_graph
+from slm_cli.model.cuda_graph import Step
 from slm_cli.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
 
-Step = Callable[[], Tensor]
-
 _LENGTH_STEP = 256  # the cache's length is a multiple of this, which is also the shortest bucket
 _TOLERANCE = 0.1  # of the logits' spread: far above bf16's rounding, far below a stale or misplaced input
-
-
-def capture_graph(step: Step) -> Step:
-    """Record `step` on the current device. The result replays it, always into the same output tensor."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):  # compiling and libraries' set-up must happen outside the capture
-        step()
-        step()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        output = step()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return output
-
-    return replay
 
 
 class GraphBackend(TorchBackend):
@@ -60,10 +41,11 @@ class GraphBackend(TorchBackend):
         super().__init__(model)
         self._compile = compile
         self._run = torch.compile(self._step, dynamic=False) if compile else self._step
-        self._capture = capture or (capture_graph if self.device.type == "cuda" else lambda step: step)
+        self._capture = capture or (cuda_graph.capture if self.device.type == "cuda" else lambda step: step)
         self._graphs: dict[tuple[int, int], Step] = {}
         self._inputs = torch.empty(0)  # [3, rows]: each row's token, position, and the slot it writes to
-        self._trusted: bool | None = None if self.uses_cache else False  # None until a step has been checked
+        # Whether graphs are in use. None means that the first replay has yet to be checked.
+        self._trusted: bool | None = None if self.uses_cache else False
 
     @property
     def _rows(self) -> int:
@@ -82,11 +64,9 @@ class GraphBackend(TorchBackend):
         self._graphs.clear()
 
     def warm_up(self, sequences: int) -> None:
-        if self._trusted is not False:
-            for length in range(
-                _LENGTH_STEP, self.length + 1, _LENGTH_STEP
-            ):  # other batches wait until they occur
-                self._graph(*self._bucket(sequences, length))
+        """Other batch sizes are captured when they occur."""
+        for length in range(_LENGTH_STEP, self.length + 1, _LENGTH_STEP):
+            self._graph(*self._bucket(sequences, length))
 
     def sample(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> Draws:
         draws = sample_rows(self.logits(spans)[:, :vocab], samplers)
@@ -97,10 +77,12 @@ class GraphBackend(TorchBackend):
 
     @torch.no_grad()
     def logits(self, spans: Sequence[Span]) -> Tensor:
-        if self._trusted is False or any(len(span.tokens) != 1 or span.outputs != 1 for span in spans):
+        if any(len(span.tokens) != 1 or span.outputs != 1 for span in spans):
             return self.eager_logits(spans)
         slots = [span.slot for span in spans]
         replay = self._graph(*self._bucket(max(slots) + 1, max(span.start for span in spans) + 1))
+        if replay is None:
+            return self.eager_logits(spans)
         self._load_inputs(spans)
         # The index is sent first: a copy from the host waits for whatever the device is running.
         in_order = slots == list(range(len(slots)))
@@ -125,13 +107,22 @@ class GraphBackend(TorchBackend):
         )
 
     @torch.no_grad()
-    def _graph(self, rows: int, length: int) -> Step:
+    def _graph(self, rows: int, length: int) -> Step | None:
+        if self._trusted is False:
+            return None
         if (rows, length) not in self._graphs:
             if self._compile:
                 logger.info("Compiling the decode step. This takes a minute or more.")
             self._load_inputs([])  # capturing runs the step, which must leave every sequence's cache alone
-            with self._on_device(), attention_kernels():
-                self._graphs[rows, length] = self._capture(partial(self._run, self._inputs[:, :rows], length))
+            step = partial(self._run, self._inputs[:, :rows], length)
+            try:
+                with self._on_device(), attention_kernels(self.device):
+                    self._graphs[rows, length] = self._capture(step)
+            except RuntimeError as error:
+                cause = str(error).strip().partition("\n")[0]
+                logger.warning(f"A CUDA graph could not be captured ({cause}). Going on without graphs.")
+                self._trusted = False
+                return None
         return self._graphs[rows, length]
 
     def _load_inputs(self, spans: Sequence[Span]) -> None:
@@ -143,7 +134,7 @@ class GraphBackend(TorchBackend):
     def _step(self, inputs: Tensor, length: int) -> Tensor:
         tokens, positions, write = inputs[0, :, None], inputs[1, :, None], inputs[2]
         view = CacheView(self.cache, write, positions, slice(len(write)), length)
-        return self.model.logits(self.model.hidden(tokens, positions, cache=view)[:, 0])
+        return self.model.logits(self.model.hidden(tokens, positions, attention_impl=view)[:, 0])
 
     def _on_device(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()

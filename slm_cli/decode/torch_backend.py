@@ -1,9 +1,10 @@
 """The reference back end: the torch Transformer on a static KV cache, or on none if it has been edited."""
 
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from os import getpid
 
 import numpy as np
@@ -24,9 +25,45 @@ KVCache = list[tuple[Tensor, Tensor]]
 """Keys and values of each layer: [slots, KV heads, length, head size]."""
 
 
-def attention_kernels() -> AbstractContextManager[object]:
-    """All but cuDNN's, which makes a slow plan for every new shape."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+# torch's choice of attention kernels and its number of threads belong to the whole process. So when calls
+# in several threads overlap, each setting is put back to what it was before the first of them.
+_attention_lock, _attention_setting, _attention_users = threading.Lock(), ExitStack(), list[int]()
+_threads_before: list[int] = []
+
+
+@contextmanager
+def attention_kernels(device: torch.device) -> Iterator[None]:
+    """On CUDA, all but cuDNN's, which makes a slow plan for every new shape."""
+    if device.type != "cuda":
+        yield
+        return
+    with _attention_lock:
+        if not _attention_users:
+            kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+            _attention_setting.enter_context(sdpa_kernel(kernels))
+        _attention_users.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _attention_lock:
+            _attention_users.remove(threading.get_ident())
+            if not _attention_users:
+                _attention_setting.close()
+
+
+@contextmanager
+def limited_threads(count: int | None) -> Iterator[None]:
+    before = next(iter(_threads_before[:1]), torch.get_num_threads())
+    if count is None or count == before == torch.get_num_threads():
+        yield
+        return
+    _threads_before.append(before)
+    try:
+        torch.set_num_threads(count)
+        yield
+    finally:
+        torch.set_num_threads(before)
+        _threads_before.pop()
 
 
 class CacheView:
@@ -92,7 +129,7 @@ class TorchBackend(Backend):
         if not self.uses_cache or (slots <= self.slots and length <= self.length):
             return
         shape = (slots, self.config.n_kv_head, length, self.config.head_dim)
-        with self._limited_threads():
+        with limited_threads(self._threads):
             for layer in range(self.config.n_layer):  # one at a time, so that two whole caches never coexist
                 # Zeros, because attention multiplies masked entries by 0, which would not remove a NaN.
                 keys, values = (torch.zeros(shape, device=self.device, dtype=self.dtype) for _ in range(2))
@@ -112,13 +149,13 @@ class TorchBackend(Backend):
     @torch.no_grad()
     def copy(self, source: int, target: int, length: int) -> None:
         self._sequences[target] = self._sequences[source][:length]
-        with self._limited_threads():
+        with limited_threads(self._threads):
             for layer in self.cache:
                 for cached in layer:
                     cached[target, :, :length] = cached[source, :, :length]
 
     def forward(self, spans: Sequence[Span]) -> np.ndarray:
-        with self._limited_threads():
+        with limited_threads(self._threads):
             return self.logits(spans).float().cpu().numpy()
 
     def logits(self, spans: Sequence[Span]) -> Tensor:
@@ -156,29 +193,16 @@ class TorchBackend(Backend):
         from_start = all(span.start == 0 and len(span.tokens) == width for span in spans)
         kind = PrefillView if from_start else CacheView
         view = kind(self.cache, slots, positions, read, int(places.max()) + 1)
-        with attention_kernels():
-            return self.model.hidden(tokens, positions, cache=view, dtype=dtype)
+        with attention_kernels(self.device):
+            return self.model.hidden(tokens, positions, attention_impl=view, dtype=dtype)
 
     def _uncached_hidden(self, span: Span) -> Tensor:
         sequence = self._sequences[span.slot]
         sequence[span.start :] = span.tokens
         if not span.outputs:
             return torch.empty((0, self.config.n_embd), device=self.device, dtype=self.dtype)
-        with attention_kernels():
+        with attention_kernels(self.device):
             return self.model.hidden(torch.tensor([sequence], device=self.device))[0, -span.outputs :]
-
-    @contextmanager
-    def _limited_threads(self) -> Iterator[None]:
-        """torch's number of threads belongs to the whole process, so it is put back after each call."""
-        before = torch.get_num_threads()
-        if self._threads in (None, before):
-            yield
-            return
-        torch.set_num_threads(self._threads or before)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
 
 
 @torch.no_grad()

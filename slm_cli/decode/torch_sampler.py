@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from slm_cli.decode.sampler import Draw, Sampler
+from slm_cli.model.arrays import to_device
 
 _CANDIDATES = 4  # at top-p 0.9, all are rejected, and the whole row is fetched, once in 10,000 tokens
 _rules = attrgetter("repetition_penalty", "temperature", "top_k", "top_p", "min_p", "logprobs")
@@ -36,18 +37,6 @@ def score_rows(logits: Tensor, targets: Sequence[int]) -> np.ndarray:
     logprobs = logits.float().log_softmax(1).gather(1, wanted)[:, 0]
     ranks = _ranks_before(logits, wanted).sum(2)[:, 0]
     return torch.stack([logprobs, ranks.float()], 1).cpu().numpy()
-
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy through pinned memory, so that the host does not wait for the step that is running."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-def copy_to_device(array: np.ndarray, target: Tensor) -> None:
-    """The same, into a tensor whose address a graph holds. `array` may be changed again at once."""
-    tensor = torch.from_numpy(array)
-    target.copy_(tensor.pin_memory() if target.is_cuda else tensor, non_blocking=True)
 
 
 def _sample_batch(logits: Tensor, samplers: Sequence[Sampler]) -> list[Draw]:
@@ -101,7 +90,7 @@ def _draw_candidates(scores: Tensor, samplers: Sequence[Sampler]) -> tuple[Tenso
     """Independent draws by inverse CDF: their columns, and the two figures that `Sampler.keeps` needs."""
     sampling = samplers[0].sampling
     count = _CANDIDATES if sampling.top_p < 1 or sampling.min_p else 1
-    quantiles = np.array([[1 - sampler.uniform() for _ in range(count)] for sampler in samplers])
+    quantiles = np.array([_quantiles(sampler, count) for sampler in samplers])
     weights = ((scores - scores.amax(1, keepdim=True)) * samplers[0].inv_temperature).exp()
     cdf = weights.cumsum(1, dtype=torch.float64)
     total = cdf[:, -1:]
@@ -111,6 +100,14 @@ def _draw_candidates(scores: Tensor, samplers: Sequence[Sampler]) -> tuple[Tenso
     if sampling.top_p == 1:
         return places, drawn, torch.zeros_like(drawn)
     return places, drawn, (weights[:, None] * _ranks_before(weights, places)).sum(2) / total.float()
+
+
+def _quantiles(sampler: Sampler, count: int) -> list[float]:
+    if sampler.allowed is not None and np.count_nonzero(sampler.allowed) == 1:
+        return [
+            1 - sampler.uniform()
+        ] * count  # a forced token takes one number, whether or not it is sampled
+    return [1 - sampler.uniform() for _ in range(count)]
 
 
 def _ranks_before(scores: Tensor, places: Tensor) -> Tensor:

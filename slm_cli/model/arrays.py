@@ -1,4 +1,4 @@
-"""Tensors to NumPy arrays and back, bf16 included, sharing memory where they can."""
+"""Moving values between NumPy and torch (bf16 included, sharing memory where possible), and to a GPU."""
 
 import warnings
 
@@ -20,3 +20,15 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.numpy()
+
+
+def to_device(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy to the device. From pinned memory, the copy queues behind a GPU's work and the host goes on."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def copy_into(target: torch.Tensor, values: np.ndarray) -> None:
+    """The same, into a tensor whose address a graph holds. `values` may be changed again at once."""
+    tensor = torch.from_numpy(values)
+    target.copy_(tensor.pin_memory() if target.is_cuda else tensor, non_blocking=target.is_cuda)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slm_cli.model import fingerprint
+
 _BLOCK_ROWS = 256
 _KEPT_LENGTH = 512  # longer sequences compute their probabilities again, so memory stays linear
 
@@ -104,3 +106,6 @@ def _probabilities(q: Tensor, k: Tensor, group: int) -> Tensor:
     future = q.new_full((count, count), -torch.inf).triu_(1)
     scores[..., -count:].unflatten(1, (count, group)).add_(future[:, None])
     return scores.softmax(-1)
+
+
+fingerprint.watch(__name__)

@@ -50,8 +50,14 @@ def has_fast_bf16(device: torch.device) -> bool:
         device.type == "cpu"
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and torch.cpu._is_avx512_bf16_supported()
+        and _has_avx512_bf16()
     )
+
+
+def _has_avx512_bf16() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.cpu._is_avx512_bf16_supported()  # older releases have no public way to ask
 
 
 def inference_dtype(device: torch.device) -> torch.dtype:

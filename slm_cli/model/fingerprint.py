@@ -10,6 +10,8 @@ To renew the file, once the tests show that they all agree again: python -m slm_
 
 import ast
 import json
+import logging
+import re
 import sys
 import zlib
 from collections import defaultdict
@@ -20,7 +22,7 @@ from types import FunctionType
 from typing import Any
 
 _FOLDER = Path(__file__).parent
-_MODULES = ("layers", "transformer")
+_MODULES = ("layers", "transformer", "cpu_ops")
 _CHECKED = _FOLDER / "fingerprint.json"
 
 # For each imported module of the model: every name in it or in its classes, with its value and its code.
@@ -29,12 +31,20 @@ _as_imported: dict[str, list[tuple[str, Mapping[str, object], str, object, objec
 
 def model_edits() -> set[str]:
     """The definitions that were edited, added or monkeypatched, by names such as "layers.Attention"."""
-    return _source_edits() | _monkeypatches()
+    return _outside_cpu_ops(_source_edits() | _monkeypatches())
 
 
 def changed_definitions() -> set[str]:
     """The edits without the additions, which can take effect only through a definition that was changed."""
-    return _monkeypatches() | (_source_edits() & _checked()["definitions"].keys())
+    return _outside_cpu_ops(_monkeypatches() | (_source_edits() & _checked()["definitions"].keys()))
+
+
+def cpu_ops_edited() -> bool:
+    """Only training on a CPU would run such an edit, so the result could not be evaluated. It is not run."""
+    edits = _source_edits() | _monkeypatches()
+    if edited := edits != _outside_cpu_ops(edits):
+        _warn_of_cpu_ops()
+    return edited
 
 
 def watch(module_name: str) -> None:
@@ -58,6 +68,17 @@ def digests(source: str, module: str) -> dict[str, str]:
         for name, definition in _bindings(statement):
             definitions[f"{module}.{name}" if name else module].append(_canonical(definition))
     return {name: _digest(parts) for name, parts in definitions.items()}
+
+
+def _outside_cpu_ops(names: set[str]) -> set[str]:
+    return {name for name in names if not name.startswith("cpu_ops")}
+
+
+@cache
+def _warn_of_cpu_ops() -> None:
+    logging.getLogger(__name__).warning(
+        "model/cpu_ops.py has been edited, so it is not used. To change the model, edit model/layers.py."
+    )
 
 
 def _bindings(statement: ast.stmt) -> Iterator[tuple[str, object]]:
@@ -122,15 +143,7 @@ def _monkeypatches() -> set[str]:
         if owner.get(name) is not value or (code is not None and _code(value) is not code)
     }
     if functional := sys.modules.get("torch.nn.functional"):
-        for name in (
-            "scaled_dot_product_attention",
-            "linear",
-            "rms_norm",
-            "layer_norm",
-            "silu",
-            "relu",
-            "gelu",
-        ):
+        for name in _checked()["functional"]:  # those that the model calls
             if not _is_torchs_own(getattr(functional, name), name):
                 patched.add(f"F.{name}")
     return patched
@@ -148,5 +161,6 @@ def _is_torchs_own(function: object, name: str) -> bool:
 
 
 if __name__ == "__main__":
-    record = {"text": _digest(_sources()), "definitions": _definitions()}
+    functional = sorted(set(re.findall(r"\bF\.(\w+)", "".join(_sources().values()))))
+    record = {"text": _digest(_sources()), "definitions": _definitions(), "functional": functional}
     _CHECKED.write_text(json.dumps(record, indent=1, sort_keys=True) + "\n")

@@ -10,20 +10,22 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import GATED_ACTIVATIONS
 from slm_cli.model import cpu_ops, fingerprint
 
-Rotation = tuple[Tensor, Tensor]
-"""RoPE's cosines and sines, each [B, T, 1, d]."""
+CosSin = tuple[Tensor, Tensor]
+"""RoPE's `cos` and `signed_sin` (see `apply_rope`), each [B, T, 1, d]."""
 
 
-class Attender(Protocol):
+class AttentionImpl(Protocol):
     """Computes attention in place of the default, as a KV cache does."""
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """From q [B, H, T, d] and the new k and v [B, K, T, d], the output [B, H, T, d]."""
 
 
-def _is_unedited(*names: str) -> bool:
-    """`cpu_ops` restates a layer's arithmetic, so it stands in only for a layer that nobody has changed."""
-    return fingerprint.model_edits().isdisjoint(names)
+def _matches_cpu_ops(*names: str) -> bool:
+    """`cpu_ops` restates a layer's arithmetic, so it stands in only while neither of them has been edited."""
+    return not fingerprint.cpu_ops_edited() and fingerprint.model_edits().isdisjoint(
+        {*names, "layers", "layers.F"}
+    )
 
 
 def _parameter(*shape: int) -> nn.Parameter:
@@ -42,6 +44,17 @@ class Linear(nn.Module):
         return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
 
 
+class Embedding(nn.Module):
+    """Like `nn.Embedding`, but left uninitialised."""
+
+    def __init__(self, entries: int, width: int) -> None:
+        super().__init__()
+        self.weight = _parameter(entries, width)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight)
+
+
 class Norm(nn.Module):
     """RMSNorm or LayerNorm over the width, or with `per_head`, the RMSNorm of a head (QK-norm)."""
 
@@ -51,7 +64,7 @@ class Norm(nn.Module):
         width = config.head_dim if per_head else config.n_embd
         self.weight = _parameter(width)
         self.bias = _parameter(width) if config.norm_bias and not per_head else None
-        self.use_cpu_ops = _is_unedited("layers.Norm", "F.rms_norm")
+        self.use_cpu_ops = _matches_cpu_ops("layers.Norm", "F.rms_norm")
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kind == "rms" and self.use_cpu_ops and cpu_ops.applies(x):
@@ -74,21 +87,26 @@ class Attention(nn.Module):
             self.q_norm = Norm(config, per_head=True)
             self.k_norm = Norm(config, per_head=True)
         self.out = Linear(config.q_dim, config.n_embd, config.bias)
-        self.use_cpu_ops = _is_unedited("layers.Attention", "F.scaled_dot_product_attention")
+        self.use_cpu_ops = _matches_cpu_ops("layers.Attention", "F.scaled_dot_product_attention")
 
     def forward(
-        self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: Attender | None, layer: int
+        self,
+        x: Tensor,
+        cos_sin: CosSin | None,
+        mask: Tensor | None,
+        attention_impl: AttentionImpl | None,
+        layer: int,
     ) -> Tensor:
         config = self.config
         heads = self.qkv(x).unflatten(-1, (-1, config.head_dim))  # [B, T, H + 2K, d]
         q, k, v = heads.split((config.n_head, config.n_kv_head, config.n_kv_head), dim=2)
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        if rotation is not None:
-            q, k = apply_rope(q, *rotation), apply_rope(k, *rotation)
+        if cos_sin is not None:
+            q, k = apply_rope(q, *cos_sin), apply_rope(k, *cos_sin)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-        if cache is not None:
-            y = cache.attend(layer, q, k, v)
+        if attention_impl is not None:
+            y = attention_impl.attend(layer, q, k, v)
         elif mask is None and self.use_cpu_ops and cpu_ops.applies(q):
             y = cpu_ops.CausalAttention.apply(q, k, v)
         else:
@@ -101,9 +119,9 @@ class Attention(nn.Module):
         return self.out(y.transpose(1, 2).flatten(2))
 
 
-def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate channel i with channel i + d / 2. `sin` is negated in its first half, so a roll suffices."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+def apply_rope(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """With x = [x1, x2], returns [x1 cos - x2 sin, x2 cos + x1 sin]. `signed_sin` is [-sin, sin]."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
 
 
 class FeedForward(nn.Module):
@@ -142,9 +160,14 @@ class Block(nn.Module):
         self.ffn = FeedForward(config)
 
     def forward(
-        self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: Attender | None, layer: int
+        self,
+        x: Tensor,
+        cos_sin: CosSin | None,
+        mask: Tensor | None,
+        attention_impl: AttentionImpl | None,
+        layer: int,
     ) -> Tensor:
-        attended = self.attn(self.attn_norm(x), rotation, mask, cache, layer)
+        attended = self.attn(self.attn_norm(x), cos_sin, mask, attention_impl, layer)
         x = x + F.dropout(attended, self.dropout, self.training)
         return x + F.dropout(self.ffn(self.ffn_norm(x)), self.dropout, self.training)
 

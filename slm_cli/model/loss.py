@@ -23,11 +23,12 @@ def chunk_loss(
     logits = hidden @ head.T
     logits[:, vocab_size:] = -math.inf
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    chosen = logprobs.gather(1, targets)
+    target_logprob = logprobs.gather(1, targets)
     if not with_gradient:
-        return -chosen, None
+        return -target_logprob, None
+    # d loss / d logits = softmax - one_hot. At the target, expm1 gives p - 1 without cancellation.
     gradient = logprobs.exp_().to(hidden.dtype)
-    return -chosen, gradient.scatter_(1, targets, chosen.expm1().to(hidden.dtype))
+    return -target_logprob, gradient.scatter_(1, targets, target_logprob.expm1().to(hidden.dtype))
 
 
 def summed_loss(
@@ -62,25 +63,25 @@ class _HeadLoss(torch.autograd.Function):
         if head.dtype != torch.float32:
             padded_size = math.ceil(vocab_size / _ALIGNMENT) * _ALIGNMENT
             head = F.pad(head, (0, 0, 0, padded_size - vocab_size))
-        counted = targets != IGNORED
+        valid = targets != IGNORED
         # An ignored position becomes a zero state with target 0, so it adds nothing to the head's gradient.
-        hidden, targets = hidden.detach() * counted, targets * counted
+        hidden, targets = hidden.detach() * valid, targets * valid
         losses, d_hidden = [], []
         d_head = torch.zeros_like(head, dtype=torch.float32) if training else None
-        for states, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
-            loss, d_logits = chunk(states, head, wanted, vocab_size, training)
+        for chunk_hidden, chunk_targets in zip(hidden.split(rows), targets.split(rows), strict=True):
+            loss, d_logits = chunk(chunk_hidden, head, chunk_targets, vocab_size, training)
             losses.append(loss)
             if d_logits is not None and d_head is not None:
                 d_hidden.append(_hidden_gradient(d_logits, head))
                 if head.dtype == d_head.dtype:
-                    d_head.addmm_(d_logits.T, states)
+                    d_head.addmm_(d_logits.T, chunk_hidden)
                 elif head.dtype == torch.float16:  # a sum over thousands of rows would overflow
-                    d_head.add_(d_logits.T @ (states / len(states)), alpha=len(states))
+                    d_head.add_(d_logits.T @ (chunk_hidden / len(chunk_hidden)), alpha=len(chunk_hidden))
                 else:
-                    d_head += d_logits.T @ states
+                    d_head += d_logits.T @ chunk_hidden
         if d_head is not None:
-            ctx.save_for_backward(torch.cat(d_hidden) * counted, d_head[:vocab_size])
-        return (torch.cat(losses) * counted).sum()
+            ctx.save_for_backward(torch.cat(d_hidden) * valid, d_head[:vocab_size])
+        return (torch.cat(losses) * valid).sum()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,6 @@
 """The one Transformer. Every preset and every imported model is this class with another config."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import NamedTuple, Self
@@ -14,7 +15,9 @@ from slm_cli.arch.tensors import tensor_table
 from slm_cli.model import fingerprint
 from slm_cli.model.arrays import to_array, to_tensor
 from slm_cli.model.device import MAX_INNER_SIZE
-from slm_cli.model.layers import Attender, Block, Linear, Norm, Rotation
+from slm_cli.model.layers import AttentionImpl, Block, CosSin, Embedding, Linear, Norm
+
+logger = logging.getLogger(__name__)
 
 INIT_STD = 0.02
 
@@ -28,9 +31,9 @@ class Transformer(nn.Module):
     def __init__(self, config: ModelConfig, *, initialise: bool = True) -> None:
         super().__init__()
         self.config = config
-        self.embed = Linear(config.n_embd, config.vocab_size)  # its rows are looked up
+        self.embed = Embedding(config.vocab_size, config.n_embd)
         if config.positions == "learned":
-            self.positions = Linear(config.n_embd, config.block_size)
+            self.positions = Embedding(config.block_size, config.n_embd)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         self.final_norm = Norm(config)
         if not config.tied:
@@ -68,7 +71,7 @@ class Transformer(nn.Module):
         ids: Tensor,
         positions: Tensor | None = None,
         mask: Tensor | None = None,
-        cache: Attender | None = None,
+        attention_impl: AttentionImpl | None = None,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         """The final states [B, T, D], computed in `dtype`. Checks nothing, so never waits for the device.
@@ -77,14 +80,14 @@ class Transformer(nn.Module):
         """
         if positions is None:
             positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        x = F.embedding(ids, self.embed.weight)
+        x = self.embed(ids)
         if self.config.positions == "learned":
-            x = x + F.embedding(positions, self.positions.weight)
+            x = x + self.positions(positions)
         x = F.dropout(x.to(dtype or x.dtype), self.config.dropout, self.training)
-        rotation = self._rotation(positions, x.dtype) if self.config.positions == "rope" else None
+        cos_sin = self._rope_cos_sin(positions, x.dtype) if self.config.positions == "rope" else None
         for layer, block in enumerate(self.blocks):
             # Only a cache needs the index; without it all blocks share one compiled graph.
-            x = block(x, rotation, mask, cache, 0 if cache is None else layer)
+            x = block(x, cos_sin, mask, attention_impl, 0 if attention_impl is None else layer)
         return self.final_norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -116,8 +119,16 @@ class Transformer(nn.Module):
     def attention_weights(self, ids: Tensor, attention_mask: Tensor | None = None) -> list[Tensor]:
         """Each layer's attention probabilities [B, H, T, T]."""
         mask = self._checked_mask(ids, attention_mask)
+        if fingerprint.changed_definitions() & {
+            "layers.Attention",
+            "layers.F",
+            "F.scaled_dot_product_attention",
+        }:
+            logger.warning(
+                "Attention has been edited. These are standard attention's weights for its q and k."
+            )
         recorder = _AttentionRecorder(causal_mask(ids) if mask is None else mask)
-        self.hidden(ids, cache=recorder)
+        self.hidden(ids, attention_impl=recorder)
         return recorder.weights
 
     @torch.no_grad()
@@ -136,7 +147,7 @@ class Transformer(nn.Module):
             else:
                 parameter.normal_(0, INIT_STD)
 
-    def _rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
+    def _rope_cos_sin(self, positions: Tensor, dtype: torch.dtype) -> CosSin:
         size = self.config.head_dim
         exponents = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size
         inv_freq = 1 / torch.full_like(exponents, self.config.rope_theta) ** exponents

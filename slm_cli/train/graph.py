@@ -6,48 +6,19 @@ fixed addresses and arguments, so whatever changes from step to step is copied i
 
 import logging
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from slm_cli.data.training import Batch
 from slm_cli.errors import is_out_of_memory
+from slm_cli.model.arrays import to_device
+from slm_cli.model.cuda_graph import Step, capture
 from slm_cli.train.hyperparameters import Hyperparameters
-from slm_cli.train.step import TrainStep, copy_to_device
+from slm_cli.train.step import TrainStep
 from slm_cli.train.tasks import MicroBatch
 
 log = logging.getLogger(__name__)
-
-Step = Callable[[], Tensor]
-
-_WARM_UP_STEPS = 2
-
-
-def capture(step: Step) -> Step:
-    """Record `step` on the current device. The result replays it, always into the same output tensor."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    generator = torch.cuda.default_generators[torch.cuda.current_device()]
-    generator_state = generator.clone_state()
-    stream.wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(stream):
-            for _ in range(_WARM_UP_STEPS):  # compiling and libraries' set-up must happen outside the capture
-                step()
-            # Thread-local, because other threads may use CUDA meanwhile.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                output = step()
-    except RuntimeError:
-        generator.graphsafe_set_state(generator_state)  # a broken capture leaves the old state unusable
-        raise
-    finally:
-        torch.cuda.current_stream().wait_stream(stream)
-
-    def replay() -> Tensor:
-        graph.replay()
-        return output
-
-    return replay
 
 
 class GraphedStep(TrainStep):
@@ -102,7 +73,7 @@ class GraphedStep(TrainStep):
 
     def _set_scalars(self, lr: float, momentum: float, count: int, max_loss: float) -> None:
         # A new host tensor each time: the host runs ahead of the device, and would overwrite a shared one.
-        self._scalars.copy_(copy_to_device(torch.tensor([lr, momentum, count, max_loss]), self.world.device))
+        self._scalars.copy_(to_device(torch.tensor([lr, momentum, count, max_loss]), self.world.device))
 
     def _free_memory(self) -> None:
         """The graph's private memory goes first, since a smaller micro-batch would not shrink it."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from slm_cli.arch.config import IGNORED
 from slm_cli.data.training import Batch
 from slm_cli.errors import SlmError, is_out_of_memory
+from slm_cli.model.arrays import to_device
 from slm_cli.model.transformer import Transformer
 from slm_cli.train.distributed import World
 from slm_cli.train.hardware import seed_generators
@@ -147,7 +148,7 @@ class TrainStep:
         least_rows = self.micro_batch_size if self._static_shapes else 1
         if len(rows) < least_rows:
             rows = np.pad(rows, ((0, least_rows - len(rows)), (0, 0)), constant_values=padding)
-        return copy_to_device(torch.from_numpy(rows), self.world.device)
+        return to_device(torch.from_numpy(rows), self.world.device)
 
     def _seed_dropout(self, step: int) -> None:
         """Dropout is a function of the seed and the step, so a checkpoint needs no random state."""
@@ -181,8 +182,3 @@ class TrainStep:
             raise SlmError(f"Out of memory with train.micro_batch at {size}. Set it lower.")
         self.micro_batch_size = self._balanced_size(size // 2)
         log.warning("Out of memory: lowering the micro-batch to %d; the batch stays.", self.micro_batch_size)
-
-
-def copy_to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to the device. From pinned memory, the copy queues behind a GPU's work and the host goes on."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -11,7 +11,7 @@ from slm_cli.decode.backend import Span
 from slm_cli.decode.cuda_graph import GraphBackend
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.settings import Sampling
-from slm_cli.decode.torch_backend import TorchBackend
+from slm_cli.decode.torch_backend import TorchBackend, attention_kernels, limited_threads
 from slm_cli.model.transformer import Transformer
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.decode.fakes import Template, drain
@@ -118,6 +118,24 @@ def test_the_number_of_threads_is_put_back():
     model.final_norm.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
     generate(TorchBackend(model, threads=before + 1), max_new_tokens=1)
     assert (seen, torch.get_num_threads()) == ({before + 1}, before)
+
+
+def test_overlapping_calls_put_torchs_settings_back():
+    before = torch.backends.cuda.cudnn_sdp_enabled(), torch.get_num_threads()
+    first, second = ([attention_kernels(torch.device("cuda")), limited_threads(count)] for count in (5, 6))
+    for setting in first + second:
+        setting.__enter__()
+    for setting in first + second:  # not nested, as in two threads
+        setting.__exit__(None, None, None)
+    assert (torch.backends.cuda.cudnn_sdp_enabled(), torch.get_num_threads()) == before
+
+
+def test_a_step_that_cannot_be_captured_runs_eagerly(caplog):
+    def broken(step):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    assert_same(generate(GraphBackend(build(), capture=broken)), generate(TorchBackend(build())))
+    assert caplog.text.count("Going on without graphs") == 1
 
 
 def test_a_replay_that_differs_from_the_eager_step_is_abandoned(caplog):

@@ -18,7 +18,8 @@ from slm_cli.evaluate.choices import Question, evaluate_choices
 from slm_cli.evaluate.questions import read_questions
 from slm_cli.evaluate.text import evaluate_text
 from slm_cli.model.transformer import Transformer
-from slm_cli.text.chat import encode_chat
+from slm_cli.text.chat import Chat
+from slm_cli.text.replies import ReplyEncoder
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.decode.fakes import EOS, fake_engine
 from tests.models import random_weights, small_config
@@ -90,7 +91,7 @@ def test_only_replies_count_and_conversations_are_apart(engine, jsonl, caplog):
     rows = [{"messages": messages} for messages in (*good, talk("no reply"), talk("x" * 400, "too late"))]
     expected = []
     for messages in good:
-        ids, is_reply = encode_chat(BYTES, messages, add_generation_prompt=False)
+        ((ids, is_reply),) = ReplyEncoder(BYTES).sequences(Chat(messages))
         expected += losses_of(ids[:301])[is_reply[1:301]].tolist()
     scores = evaluate_text(engine, [prepare(Source(jsonl(*rows)), BYTES)])
     assert (scores.tokens, scores.replies_only) == (len(expected), True)

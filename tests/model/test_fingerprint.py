@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import slm_cli
 from slm_cli.checkpoint.native import save_native
 from slm_cli.decode.torch_backend import TorchBackend
 from slm_cli.errors import SlmError
-from slm_cli.model import fingerprint, layers
+from slm_cli.model import cpu_ops, fingerprint, layers
 from slm_cli.model.transformer import Transformer
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.models import random_weights, small_config
@@ -78,6 +79,13 @@ def token_shift(forward):
     ("owner", "name", "replacement", "keeps_cache"),
     [
         (layers, "apply_rope", lambda x, cos, sin: x, False),
+        (F, "embedding", lambda ids, table: 2 * table[ids], False),
+        (
+            layers,
+            "F",
+            SimpleNamespace(**vars(F) | {"scaled_dot_product_attention": sharper_attention}),
+            False,
+        ),
         (F, "scaled_dot_product_attention", sharper_attention, False),
         (layers.Attention, "forward", token_shift(layers.Attention.forward), False),
         (layers.FeedForward, "forward", token_shift(layers.FeedForward.forward), False),
@@ -100,6 +108,18 @@ def test_a_monkeypatched_model_is_the_one_that_runs(ckpt, monkeypatch, owner, na
         slm_cli.load(ckpt, quantize="int8")
 
 
+def test_an_edit_that_only_cpu_training_would_run_is_reported_and_not_run(monkeypatch, caplog):
+    monkeypatch.setattr(cpu_ops, "_probabilities", lambda *_: 1 / 0)
+    Transformer(CONFIG)(torch.tensor([[1, 2]]))
+    assert "edit model/layers.py" in caplog.text and not fingerprint.model_edits()
+
+
+def test_attention_weights_say_that_they_miss_an_edit(monkeypatch, caplog):
+    monkeypatch.setattr(F, "scaled_dot_product_attention", sharper_attention)
+    Transformer(CONFIG).attention_weights(torch.tensor([[1, 2]]))
+    assert "standard attention" in caplog.text
+
+
 EXPERIMENT = """
 import json, torch, slm_cli
 from slm_cli.checkpoint.native import save_native
@@ -110,6 +130,7 @@ from slm_cli.model.transformer import Transformer
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.models import random_weights, small_config
 from pathlib import Path
+from types import SimpleNamespace
 config, text = small_config("smolgpt", activation="mish"), "An experiment with mish"
 save_native(Path("m.safetensors"), config, random_weights(config), load_tokenizer("bytes"))
 Path("t.txt").write_text(text)

@@ -54,9 +54,8 @@ class ThreadPool:
 
         self._work = work
         self._workers = [_Worker(work, thread) for thread in range(1, size)]
-        weakref.finalize(
-            self, _shut_down, self._workers, os.getpid()
-        )  # at exit too, before the code is unloaded
+        # This runs at exit too, before the machine code is unloaded.
+        weakref.finalize(self, _shut_down, self._workers, os.getpid())
 
     def run(self, program: Program, rows: int) -> None:
         for worker in self._workers:

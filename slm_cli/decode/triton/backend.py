@@ -17,13 +17,14 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import count_parameters, tensor_table
 from slm_cli.decode import fused
 from slm_cli.decode.backend import PENDING, Draws, Span
-from slm_cli.decode.cuda_graph import GraphBackend, Step, next_power_of_two
+from slm_cli.decode.cuda_graph import GraphBackend, next_power_of_two
 from slm_cli.decode.sampler import Draw, Sampler
 from slm_cli.decode.settings import Sampling
-from slm_cli.decode.torch_sampler import copy_to_device, to_device
 from slm_cli.decode.triton.forward import ForwardPass, Row
 from slm_cli.decode.triton.launch import Gpu, compile_in_parallel
 from slm_cli.decode.triton.sampler import MAX_VOCAB, DeviceSamplers
+from slm_cli.model.arrays import copy_into, to_device
+from slm_cli.model.cuda_graph import Step
 from slm_cli.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
@@ -259,7 +260,7 @@ class TritonBackend(GraphBackend):
         """Each of these settings leaves one token, so the device must draw what the host does."""
         vocab = self.config.vocab_size
         logits = np.random.default_rng(0).permutation(np.linspace(-4, 4, vocab, dtype=np.float32))
-        copy_to_device(logits[None], forward.buffers["logits"])
+        copy_into(forward.buffers["logits"], logits[None])
         ranked = np.argsort(-logits).tolist()
         base = Sampling(repetition_penalty=2, temperature=1, seed=0, logprobs=True)
         for sampling in (

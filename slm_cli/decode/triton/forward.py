@@ -6,11 +6,11 @@ from torch import Tensor
 
 from slm_cli.decode import fused
 from slm_cli.decode.torch_backend import KVCache
-from slm_cli.decode.torch_sampler import copy_to_device
 from slm_cli.decode.triton.attention import Attention
 from slm_cli.decode.triton.launch import NO_SLOT, Gpu, Launch
 from slm_cli.decode.triton.linear import embed, linear
 from slm_cli.decode.triton.sampler import DeviceSamplers
+from slm_cli.model.arrays import copy_into
 from slm_cli.model.transformer import Transformer
 
 Row = tuple[int, int, int]
@@ -70,7 +70,7 @@ class ForwardPass:
 
     def load(self, rows: list[Row]) -> None:
         padding = [_PADDING] * (len(self.inputs) - len(rows))
-        copy_to_device(np.array(rows + padding, np.int32), self.inputs)
+        copy_into(self.inputs, np.array(rows + padding, np.int32))
 
     def run(self, launches: list[Launch] | None = None) -> Tensor:
         """Run all the launches, or only some, and return `results`."""

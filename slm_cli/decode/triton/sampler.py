@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from slm_cli.decode.sampler import ROUNDING, Sampler
-from slm_cli.decode.torch_sampler import copy_to_device
 from slm_cli.decode.triton.launch import INPUT_COLUMNS, POSITION, SLOT, Launch
+from slm_cli.model.arrays import copy_into
 
 MAX_VOCAB = 1 << 24  # ids must fit below the score in a key, and leave the device exactly as float32
 
@@ -210,7 +210,7 @@ class DeviceSamplers:
                 flags[sampler.penalised] = SEEN.value
                 if sampler.allowed is not None:
                     flags[~sampler.allowed] = FORBIDDEN.value
-                copy_to_device(flags, self._flags[slot, :vocab])
+                copy_into(self._flags[slot, :vocab], flags)
             settings = self._host_settings[slot]
             # The kernel adds the position, so a draw depends on how many came before it and nothing else.
             settings[SEED.value] = sampler.device_seed + sampler.count - position
@@ -223,7 +223,7 @@ class DeviceSamplers:
             settings[MIN_P.value] = sampling.min_p * (1 - ROUNDING)
             settings[LOGPROBS.value] = sampling.logprobs
         if samplers:
-            copy_to_device(self._host_settings, self._settings)
+            copy_into(self._settings, self._host_settings)
 
     def launch(self, inputs: Tensor, logits: Tensor, results: Tensor) -> Launch:
         """It closes a pass, and is launched without PDL."""
