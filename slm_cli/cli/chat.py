@@ -35,10 +35,12 @@ def chat(
 ) -> None:
     """Talk to a model. When input is piped, each line is a turn."""
     from slm_cli.decode.chat import Conversation
+    from slm_cli.decode.choose import Workload
 
     if prompt is None and sys.stdin is None:
         raise UsageError("Standard input is closed, so there is nothing to answer. Give --prompt.")
-    engine = load(compile)
+    workload = None if prompt is None else Workload.of([(system or "") + prompt], sampling)
+    engine = load.model(compile, workload).engine
     conversation = Conversation(engine, [] if system is None else [{"role": "system", "content": system}])
     if not engine.tokenizer.chat_template:
         notice("This model has no chat template. Unless it was tuned on conversations, expect poor replies.")

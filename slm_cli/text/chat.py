@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from slm_cli.errors import SlmError
 from slm_cli.text.templates import template_source
@@ -271,17 +271,3 @@ def _marked_tool(tool: Any) -> Any:
 
 def _escaped(name: str) -> str:
     return _ESCAPE * 2 if name == _ESCAPE else _ESCAPE.join(name)
-
-
-class ChatIds(NamedTuple):
-    ids: list[int]
-    is_reply: list[bool]
-
-
-def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], *, add_generation_prompt: bool) -> ChatIds:
-    from slm_cli.text.replies import ReplyEncoder
-
-    if not add_generation_prompt:
-        return ChatIds(*ReplyEncoder(tokenizer).sequences(Chat(messages))[-1])
-    ids = ChatTemplate(tokenizer).prompt_ids(Chat(messages))
-    return ChatIds(ids, [False] * len(ids))
