@@ -25,7 +25,7 @@ class Model:
 
     def generate(self, prompts: str | Iterable[str], **options: Unpack[SamplingOptions]) -> list[Completion]:
         """Continue one prompt or many, as a batch. The completions keep the prompts' order."""
-        return self.engine.generate([prompts] if isinstance(prompts, str) else prompts, _sampling(options))
+        return self.engine.generate(prompts, _sampling(options))
 
     def stream(self, prompt: str, **options: Unpack[SamplingOptions]) -> Iterator[str]:
         """The continuation of one prompt, piece by piece."""

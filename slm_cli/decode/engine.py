@@ -4,13 +4,13 @@ import itertools
 import logging
 import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from slm_cli.decode.backend import Backend
 from slm_cli.decode.request import Completion, Event, Prompt, Request, TokenMask
-from slm_cli.decode.scheduler import Entry, Inbox, Scheduler
+from slm_cli.decode.scheduler import Client, Scheduler
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.text.tokenizer import Tokenizer
@@ -29,8 +29,9 @@ class Engine:
         self.context = backend.config.block_size
         self.vocab = min(tokenizer.size, backend.config.vocab_size)  # padding ids have no text
         self._ids = itertools.count()
-        self._scheduler = _SharedScheduler(backend, self.vocab)
-        self._client = _Client(self._scheduler)
+        self._scheduler, self._client = Scheduler(backend, self.vocab), Client()
+        self._locks: dict[int, _StepLock] = {}  # by process, since a forked child may find its parent's held
+        self._pid = os.getpid()
 
     def add(
         self,
@@ -38,20 +39,20 @@ class Engine:
         sampling: Sampling,
         *,
         mask: TokenMask | None = None,
-        sample: int | None = None,
+        sample_index: int | None = None,
     ) -> int:
         """Queue one completion, and return the id that its events will carry.
 
-        Requests with the same prompt and seed give the same text unless their `sample` numbers differ.
+        Requests with the same prompt and seed give the same text unless their `sample_index` differs.
         """
-        if sample is None and sampling.num_samples > 1:
-            raise UsageError("A request gives one completion. Add one for each sample, numbered by `sample`.")
+        if sample_index is None and sampling.num_samples > 1:
+            raise UsageError("A request gives one completion. Add one for each `sample_index`.")
         [fitted] = self._fit([prompt])
-        return self._client.add(self._request(fitted, sampling, sample or 0, mask))
+        return self._add(self._client, fitted, sampling, sample_index or 0, mask)
 
     def step(self) -> list[Event]:
         """Run one step, and return what is new for the requests from `add`, which may be nothing yet."""
-        return self._client.step()
+        return self._step(self._client)
 
     def abort(self, id: int) -> None:
         """End a request with no further events, and free its slot. One that has ended is left alone."""
@@ -68,28 +69,23 @@ class Engine:
 
     def stream(self, prompts: Iterable[str | Prompt], sampling: Sampling) -> Iterator[str | Completion]:
         """For each completion in order: the pieces of its text as they become known, then the whole."""
-        requests = (
-            self._request(prompt, sampling, sample)
-            for prompt in self._fit(prompts)
-            for sample in range(sampling.num_samples)
-        )
-        client = _Client(self._scheduler)
+        jobs = ((prompt, index) for prompt in self._fit(prompts) for index in range(sampling.num_samples))
+        client = Client()
         order: deque[int] = deque()
-        unreported: dict[int, deque[Event]] = {}
+        unreported: defaultdict[int, deque[Event]] = defaultdict(deque)
         try:
             while True:
                 # Queue only a batch's worth, so that a long job does not hold up other callers.
-                for request in itertools.islice(requests, self.backend.max_slots - len(client.entries)):
-                    order.append(client.add(request))
-                    unreported[request.id] = deque()
+                for prompt, index in itertools.islice(jobs, self.backend.max_slots - len(client.entries)):
+                    order.append(self._add(client, prompt, sampling, index))
                 if not order:
                     return
-                for event in client.step():
+                for event in self._step(client):
+                    if event.error:
+                        raise event.error
                     unreported[event.id].append(event)
                 while order and unreported[order[0]]:
                     event = unreported[order[0]].popleft()
-                    if event.error:
-                        raise event.error
                     if event.text:
                         yield event.text
                     if event.completion:
@@ -106,31 +102,69 @@ class Engine:
 
     def forget_prefixes(self) -> None:
         """Make later requests compute their whole prompts, as a benchmark must."""
-        with self._scheduler.turn() as scheduler:
-            scheduler.forget_prefixes()
+        with self._locked():
+            self._scheduler.forget_prefixes()
 
     @contextmanager
     def borrow_backend(self) -> Iterator[Backend]:
-        """Sole use of the back end and its cache, as for scoring. Unfinished requests go on afterwards."""
-        with self._scheduler.turn() as scheduler:
-            scheduler.vacate()
+        """Sole use of the back end, as for scoring. Prefixes are lost; unfinished requests go on later."""
+        with self._locked():
+            self._scheduler.preempt_all()
             try:
                 yield self.backend
             except BaseException:
                 self.backend.reset()
                 raise
+            finally:
+                self._scheduler.preempt_all()  # in case the borrower generated too
 
-    def _request(
-        self, prompt: Prompt, sampling: Sampling, sample: int, mask: TokenMask | None = None
-    ) -> Request:
-        return Request(
-            next(self._ids), prompt, sampling, sample, mask, self.tokenizer, self.context, self.vocab
-        )
+    def _add(
+        self,
+        client: Client,
+        prompt: Prompt,
+        sampling: Sampling,
+        sample_index: int,
+        mask: TokenMask | None = None,
+    ) -> int:
+        id = next(self._ids)
+        request = Request(id, prompt, sampling, sample_index, mask, self.tokenizer, self.context, self.vocab)
+        self._scheduler.submit(request, client)
+        return id
+
+    def _step(self, client: Client) -> list[Event]:
+        """Run a step, unless another thread's step brings this client some events first."""
+
+        def has_events() -> bool:
+            self._scheduler.mark_read(client)
+            return bool(client.events)
+
+        if client.entries:
+            with self._locked(unless=has_events) as is_held:
+                if is_held and not has_events():
+                    self._scheduler.step()
+        return client.take_events()
+
+    @contextmanager
+    def _locked(self, unless: Callable[[], bool] = lambda: False) -> Iterator[bool]:
+        """Sole use of the scheduler. Yields False if `unless` came true while it was waiting."""
+        pid = os.getpid()
+        lock = self._locks.get(pid) or self._locks.setdefault(pid, _StepLock())
+        is_nested = lock.is_mine()
+        try:
+            lock.acquire(unless)
+            if self._pid != pid and lock.is_mine():  # forked, perhaps while another thread was in a step
+                self._scheduler.preempt_all()
+                self.backend.reset()
+                self._pid = pid
+            yield lock.is_mine()
+        finally:
+            if lock.is_mine() and not is_nested:
+                lock.release()
 
     def _fit(self, prompts: Iterable[str | Prompt]) -> list[Prompt]:
         """Encode prompts and cut them to the context, keeping their ends."""
         fitted, cut = [], []
-        for given in prompts:
+        for given in [prompts] if isinstance(prompts, str | Prompt) else prompts:
             prompt = self.encode(given) if isinstance(given, str) else given
             if not isinstance(prompt, Prompt):
                 raise UsageError(f"A prompt must be text, not {type(prompt).__name__}.")
@@ -150,89 +184,30 @@ class Engine:
         return fitted
 
 
-class _SharedScheduler:
-    """The scheduler, lent to one thread at a time.
+class _StepLock:
+    """A lock whose waiters can leave early.
 
-    This is a condition and not a plain lock, so that a thread whose events arrive from another thread's
-    step takes them at once, instead of queueing to run a step of its own.
+    A thread whose events arrive from another thread's step takes them at once, instead of queueing to run a
+    step of its own.
     """
 
-    def __init__(self, backend: Backend, vocab: int) -> None:
-        self._backend, self._scheduler = backend, Scheduler(backend, vocab)
-        self._pid, self._turn_over = os.getpid(), threading.Condition()
-        self._holder: int | None = None
+    def __init__(self) -> None:
+        self._mutex = threading.Lock()
+        self._released = threading.Condition(self._mutex)
+        self._owner: int | None = None
 
-    def submit(self, entry: Entry) -> None:
-        self._recover_from_fork()
-        self._scheduler.submit(entry)
+    def is_mine(self) -> bool:
+        return self._owner == threading.get_ident()
 
-    def step(self, inbox: Inbox) -> None:
-        """Run a step, unless events reach the inbox first."""
+    def acquire(self, unless: Callable[[], bool]) -> None:
+        with self._mutex:
+            while not (unless() or self.is_mine()):
+                if self._owner is None:
+                    self._owner = threading.get_ident()
+                    return
+                self._released.wait()
 
-        def has_events() -> bool:
-            self._scheduler.mark_read(inbox)
-            return bool(inbox.events)
-
-        with self.turn(unless=has_events) as scheduler:
-            if not has_events():
-                scheduler.step()
-
-    @contextmanager
-    def turn(self, unless: Callable[[], bool] = lambda: False) -> Iterator[Scheduler]:
-        """Wait to be the only user of the scheduler, unless that stops being needed."""
-        self._recover_from_fork()
-        me = threading.get_ident()
-        try:
-            with self._turn_over:
-                while not unless():
-                    if self._holder in (None, me):
-                        self._holder = me
-                        break
-                    self._turn_over.wait()
-            yield self._scheduler
-        finally:
-            if self._holder == me:
-                with self._turn_over:
-                    self._holder = None
-                    self._turn_over.notify_all()
-
-    def _recover_from_fork(self) -> None:
-        """A forked child has none of its parent's other threads, and one of them may have been in a step."""
-        if self._pid != os.getpid():
-            self._turn_over, self._holder = threading.Condition(), None
-            self._scheduler.vacate()
-            self._backend.reset()
-            self._pid = os.getpid()
-
-
-class _Client:
-    """One caller's requests. `Engine.add` has one client, and each stream has its own."""
-
-    def __init__(self, scheduler: _SharedScheduler) -> None:
-        self._scheduler, self._inbox = scheduler, Inbox()
-        self.entries: dict[int, Entry] = {}  # by id, until the last event has been returned
-
-    def add(self, request: Request) -> int:
-        entry = self.entries[request.id] = Entry(request, self._inbox)
-        if request.finish_reason:  # it asked for no tokens
-            self._inbox.events.append(Event(request.id, [], "", request.completion()))
-        else:
-            self._scheduler.submit(entry)
-        return request.id
-
-    def step(self) -> list[Event]:
-        if self.entries:
-            self._scheduler.step(self._inbox)
-        events = []
-        while self._inbox.events:
-            event = self._inbox.events.popleft()
-            if event.id in self.entries:  # otherwise it was aborted
-                events.append(event)
-                if event.is_last:
-                    self.entries.pop(event.id, None)
-        return events
-
-    def abort(self, id: int) -> None:
-        """Takes no lock, since the garbage collector may close an abandoned stream during a step."""
-        if entry := self.entries.pop(id, None):
-            entry.aborted = True
+    def release(self) -> None:
+        with self._mutex:
+            self._owner = None
+            self._released.notify_all()

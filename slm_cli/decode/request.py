@@ -72,17 +72,17 @@ class Request:
         id: int,
         prompt: Prompt,
         sampling: Sampling,
-        sample: int,
+        sample_index: int,
         mask: TokenMask | None,
         tokenizer: Tokenizer,
         context: int,
         vocab: int,
     ) -> None:
         self.id, self.prompt, self.sampling, self.mask = id, prompt, sampling, mask
-        self.sampler = Sampler(sampling, [token for token in prompt.ids if token < vocab], sample)
-        self.window = list(prompt.ids)  # the prompt and the output, as far as they fit in the context
-        self.cached = 0  # how many tokens of the window are in the KV cache
-        self.cached_tokens = 0  # how many of those it found there when it started
+        self.sampler = Sampler(sampling, [token for token in prompt.ids if token < vocab], sample_index)
+        self.context_ids = list(prompt.ids)  # the prompt and the output, as far as they fit in the context
+        self.num_computed = 0  # how many of those are in the KV cache
+        self.prefix_cache_hits = 0  # how many it found there when it started
         self.max_length = min(context, len(prompt.ids) + sampling.max_new_tokens)
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None if sampling.max_new_tokens else "length"
@@ -101,7 +101,7 @@ class Request:
         return (
             self.mask is None
             and len(self.token_ids) + 1 < self.sampling.max_new_tokens
-            and len(self.window) < self._context
+            and len(self.context_ids) < self._context
         )
 
     def advance(self, draw: Draw) -> Event:
@@ -134,22 +134,22 @@ class Request:
             finish_reason=self.finish_reason,
             prefill_s=max(0.0, self._first_token_at - self.started),
             decode_s=self._last_token_at - self._first_token_at,
-            cached_tokens=self.cached_tokens,
+            cached_tokens=self.prefix_cache_hits,
             logprobs=self._logprobs if self.sampling.logprobs else None,
         )
 
     def _append(self, token: int) -> str:
         self.token_ids.append(token)
-        self.window.append(token)
+        self.context_ids.append(token)
         self.sampler.observe(token)
         if self.mask is not None:
             self.mask.accept(token)
         piece = self._detokenise(token)
-        if len(self.window) > self._context and not self.finish_reason:
+        if len(self.context_ids) > self._context and not self.finish_reason:
             # Drop the oldest quarter. The tokens after it change position, so they are computed again.
             pinned = self.prompt.pinned
-            self.cached = min(self.cached, pinned)
-            del self.window[pinned : pinned + max(1, self._context // 4)]
+            self.num_computed = min(self.num_computed, pinned)
+            del self.context_ids[pinned : pinned + max(1, self._context // 4)]
         return piece
 
     def _detokenise(self, token: int) -> str:

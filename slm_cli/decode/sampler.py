@@ -39,11 +39,13 @@ BROKEN = Draw(-1)
 class Sampler:
     """The sampling state of one request. Back ends that sample on a device read it too."""
 
-    def __init__(self, sampling: Sampling, prompt_ids: Sequence[int], sample: int = 0) -> None:
+    def __init__(self, sampling: Sampling, prompt_ids: Sequence[int], sample_index: int = 0) -> None:
         self.sampling = sampling
         # Only the seed, the prompt and the sample's number decide the random stream, never the batch.
-        key = None if sampling.seed is None else f"{sampling.seed} {sample} {list(prompt_ids)}"
-        self.uniform = random.Random(key).random
+        key = None if sampling.seed is None else f"{sampling.seed} {sample_index} {list(prompt_ids)}"
+        self._random = random.Random(key).random
+        self._numbers: list[float] = []  # drawn from the stream since the last token joined the output
+        self._used = 0
         self.inv_temperature = 1 / min(max(sampling.temperature, 1e-30), 1e30)  # finite in float32
         self.allowed: np.ndarray | None = None  # the mask for the next token: one bool for each id
         self.count = 0  # tokens generated so far
@@ -55,8 +57,21 @@ class Sampler:
         """For a back end that makes its random numbers on the device, instead of calling `uniform`."""
         return int(self.uniform() * 2**48)
 
+    def uniform(self) -> float:
+        """The next random number in [0, 1)."""
+        if self._used == len(self._numbers):
+            self._numbers.append(self._random())
+        self._used += 1
+        return self._numbers[self._used - 1]
+
+    def rewind(self) -> None:
+        """Take back the random numbers of a draw that was lost, so that it comes out the same again."""
+        self._used = 0
+
     def observe(self, token: int) -> None:
         """Note a token that has joined the output."""
+        del self._numbers[: self._used]
+        self._used = 0
         self.count += 1
         if self._seen is not None and token not in self._seen:
             self._seen.add(token)

@@ -1,4 +1,4 @@
-"""The host's record of the KV cache: which tokens each slot holds, and which request is using it."""
+"""Prefix caching with LRU eviction: which tokens each slot of the KV cache holds, and who is using it."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from slm_cli.decode.backend import Backend
 from slm_cli.decode.request import Request
 from slm_cli.text.chat import shared_prefix
 
-WORTH_SHARING = 16  # a shorter prefix is computed sooner than it is waited for and copied
+MIN_PREFIX_TO_COPY = 16  # a shorter prefix is computed sooner than it is waited for and copied
 MIN_SLOTS = 4  # so that a few conversations that take turns each keep their prefix
 
 
@@ -21,7 +21,7 @@ class _Slot:
         """Some tokens, and how many of them are cached here."""
         if self.request is None:
             return self.prefix, len(self.prefix)
-        return self.request.window, self.request.cached
+        return self.request.context_ids, self.request.num_computed
 
 
 class Slots:
@@ -51,35 +51,35 @@ class Slots:
                 longest, source = min(cached, shared_prefix(tokens, held)), index
         return longest, source
 
-    def acquire(self, request: Request, among: int) -> int:
-        """Give the request one of the first `among` slots, holding as much of its window as is cached."""
-        wanted = request.window[:-1]  # the last token always runs, for its logits
-        in_place = {
+    def acquire(self, request: Request, slot_limit: int) -> int:
+        """Give the request a slot below `slot_limit`, holding as much of its context as is cached."""
+        wanted = request.context_ids[:-1]  # the last token always runs, for its logits
+        prefix_hits = {
             index: shared_prefix(wanted, slot.prefix)
-            for index, slot in enumerate(self._slots[:among])
+            for index, slot in enumerate(self._slots[:slot_limit])
             if slot.request is None
         }
 
         def cost(index: int) -> tuple[int, int]:
             """Prefer a slot that loses no useful prefix, and otherwise evict the least recently used."""
             slot = self._slots[index]
-            evicts = len(slot.prefix) - in_place[index] >= WORTH_SHARING
-            return slot.released_at if evicts else 0, -in_place[index]
+            evicts = len(slot.prefix) - prefix_hits[index] >= MIN_PREFIX_TO_COPY
+            return slot.released_at if evicts else 0, -prefix_hits[index]
 
-        target = min(in_place, key=cost)
+        target = min(prefix_hits, key=cost)
         longest, source = self.longest_prefix(wanted)
-        slot, cached = self._slots[target], in_place[target]
+        slot, cached = self._slots[target], prefix_hits[target]
         slot.prefix = []
-        if longest > cached and longest >= min(WORTH_SHARING, len(wanted)):
+        if longest > cached and longest >= min(MIN_PREFIX_TO_COPY, len(wanted)):
             self._backend.copy(source, target, longest)
             cached = longest
-        slot.request, request.cached = request, cached
+        slot.request, request.num_computed = request, cached
         return target
 
     def release(self, index: int) -> None:
         slot = self._slots[index]
         if request := slot.request:
-            slot.prefix = request.window[: min(request.cached, len(request.window) - 1)]
+            slot.prefix = request.context_ids[: min(request.num_computed, len(request.context_ids) - 1)]
             slot.request, slot.released_at = None, next(self._clock)
 
     def forget_prefixes(self) -> None:

@@ -1,5 +1,6 @@
 """A back end whose logits are a plain function of the tokens in the slot, and which checks how it is used."""
 
+import random
 import zlib
 from itertools import takewhile
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from slm_cli.decode.backend import PENDING, Backend
 from slm_cli.decode.engine import Engine
+from slm_cli.decode.sampler import Sampler
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.models import small_config
 
@@ -68,6 +70,14 @@ class FakeBackend(Backend):
         return np.array(rows, np.float32).reshape(-1, self.config.vocab_size)
 
 
+def copy_of(sampler):
+    """A sampler with state of its own, whose draws depend only on the seed and the count, as on a device."""
+    copy = Sampler(sampler.sampling, sampler.penalised.tolist())
+    copy.allowed, copy.count, seed = sampler.allowed, sampler.count, sampler.device_seed
+    copy.uniform = lambda: random.Random(seed + copy.count).random()
+    return copy
+
+
 class AheadBackend(FakeBackend):
     """Like a GPU, it remembers what each slot drew, and is given the next step before the host knows."""
 
@@ -75,19 +85,21 @@ class AheadBackend(FakeBackend):
 
     def __init__(self, logits=hashed, **sizes):
         super().__init__(logits, **sizes)
-        self.drawn, self.log = {}, []
+        self.drawn, self.samplers, self.log = {}, {}, []
 
     def sample(self, spans, samplers, vocab):
         self.log.append("launch")
         sampled = [span for span in spans if span.outputs]
         for span, sampler in zip(sampled, samplers, strict=True):
             if span.tokens[0] == PENDING:
-                sampler.observe(self.drawn[span.slot])
+                self.samplers[span.slot].observe(self.drawn[span.slot])
+            else:
+                self.samplers[span.slot] = copy_of(sampler)
         known = [
             span._replace(tokens=[self.drawn[span.slot]]) if PENDING in span.tokens else span
             for span in spans
         ]
-        draws = super().sample(known, samplers, vocab)()
+        draws = super().sample(known, [self.samplers[span.slot] for span in sampled], vocab)()
         self.drawn = {span.slot: max(0, draw.token) for span, draw in zip(sampled, draws, strict=True)}
         return lambda: self.log.append("wait") or draws
 

@@ -55,7 +55,7 @@ def test_requests_added_and_aborted_at_any_time_equal_their_solo_runs(runs_ahead
     engine, events, expected, aborted = fake_engine(runs_ahead=runs_ahead), [], {}, set()
     engine.backend.max_slots, engine.backend.step_tokens = slots, budget
     for prompt, sampling, steps, victim in arrivals:
-        expected[engine.add(prompt, sampling)] = alone(prompt, sampling)
+        expected[engine.add(prompt, sampling)] = alone(prompt, sampling, runs_ahead=runs_ahead)
         for _ in range(steps):
             events += engine.step()
         if victim in expected and not any(event.id == victim and event.is_last for event in events):
@@ -88,7 +88,7 @@ def test_a_mask_restricts_one_request_and_its_forced_tokens_take_one_step(runs_a
     done = {event.id: event.completion for event in events}
     assert done[masked].finish_reason == "eos" and done[masked].text[1:10] == ', "age": '
     assert (done[masked].text[0] + done[masked].text[10:]).isdigit()
-    assert done[free].token_ids == alone("a", sampling).token_ids
+    assert done[free].token_ids == alone("a", sampling, runs_ahead=runs_ahead).token_ids
     engine.add("a", Sampling(**vars(sampling) | {"logprobs": True}), mask=Template('?, "age": ??'))
     scored = drain(engine)[-1].completion
     assert scored.token_ids == done[masked].token_ids and len(scored.logprobs) == 13
@@ -105,6 +105,44 @@ def test_broken_logits_or_a_failing_mask_end_only_their_own_request(runs_ahead):
     assert last[ids[2]].completion.token_ids == alone("a", greedy(5)).token_ids
     with pytest.raises(BrokenLogits):
         engine.generate(["!"], greedy(5))
+
+
+@either_way
+def test_a_request_that_makes_the_back_end_fail_ends_alone(runs_ahead):
+    def logits(ids):
+        if len(ids) > 30:
+            raise MemoryError
+        return hashed(ids)
+
+    engine, sampling = fake_engine(logits, runs_ahead), Sampling(seed=1, max_new_tokens=9)
+    stream = engine.stream(["a"], sampling)
+    next(stream)
+    engine.add("x" * 40, sampling)
+    assert list(stream)[-1].token_ids == alone("a", sampling, runs_ahead=runs_ahead).token_ids
+    assert [type(event.error) for event in drain(engine)] == [MemoryError]
+
+
+def test_ctrl_c_after_a_token_was_drawn_does_not_change_a_seeded_companion(monkeypatch):
+    engine, sampling = fake_engine(), Sampling(seed=1, top_p=0.5, max_new_tokens=20)
+    stream, sample = engine.stream(["a"], sampling), engine.backend.sample
+    next(stream)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            engine.backend, "sample", lambda *args: sample(*args) and signal.raise_signal(signal.SIGINT)
+        )
+        engine.generate(["b"], sampling)
+    assert list(stream)[-1].token_ids == alone("a", sampling).token_ids
+
+
+def test_a_borrowed_back_end_stays_borrowed_through_nested_calls():
+    engine = fake_engine()
+    with ThreadPoolExecutor(1) as pool:
+        with engine.borrow_backend():
+            engine.forget_prefixes()
+            other = pool.submit(engine.generate, "abc", greedy(2))
+            with pytest.raises(TimeoutError):
+                other.result(0.2)
+        assert [done.prompt for done in other.result(60)] == ["abc"]
 
 
 def test_add_does_not_drop_samples_in_silence():
@@ -169,7 +207,7 @@ def test_an_unread_stream_gives_up_the_only_slot_and_goes_on_later(runs_ahead):
     next(held)
     engine.generate(["b"], greedy(3))
     assert len(engine.backend.calls) < 1100
-    assert list(held)[-1].token_ids == alone("a", sampling).token_ids
+    assert list(held)[-1].token_ids == alone("a", sampling, runs_ahead=runs_ahead).token_ids
 
 
 @either_way
