@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint soak bench gpu-check install-check newest-check floors-check aarch64-check no-avx-check
+.PHONY: demo test lint soak bench gpu-check triton-check install-check newest-check floors-check aarch64-check no-avx-check
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -47,6 +47,11 @@ no-avx-check: $(READY)
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-binary llama-cpp-python --editable '.[bench]'
 	$(BIN)/python -m benchmarks.generate
+
+# The Triton kernels without a GPU, far more widely than `make test`: about half an hour.
+triton-check: $(READY)
+	TRITON_INTERPRET=1 SLM_WIDE_SWEEP=1 $(BIN)/pytest --quiet tests/decode/triton/test_kernels.py
+	$(BIN)/python -m tests.decode.triton.compile --wide
 
 # Installs nothing: it uses .venv if there is one, and otherwise the Python on the path.
 gpu-check:

@@ -1,6 +1,6 @@
-"""Everything that needs a GPU, in under nine minutes, with no network and nothing to install.
+"""Everything that needs a GPU, in at most a quarter of an hour, with no network and nothing to install.
 
-python -m benchmarks.gpu_check [--device cpu --small]
+python -m benchmarks.gpu_check [--only PART ...] [--device cpu --small]
 
 Each part has a process and a time limit of its own, so one failing does not stop the rest.
 """
@@ -15,12 +15,24 @@ import tempfile
 import time
 from collections.abc import Iterable
 from dataclasses import astuple
+from itertools import chain
 from pathlib import Path
 
 from benchmarks.common import Row, print_rows, seconds
 
 ROOT = Path(__file__).parent.parent
-LIMITS = {"tests": 110, "smolgpt": 110, "generate": 110, "cyberslm": 80, "race": 120}  # seconds
+# Seconds for each part. What one leaves unused goes to the next.
+LIMITS = {"tests": 180, "generate": 160, "steps": 120, "smolgpt": 180, "cyberslm": 130, "race": 120}
+H100_TARGETS = {
+    "Decode SmolGPT, batch 1, depth 16": 2_500,
+    "Decode SmolGPT, batch 1, depth 768": 2_500,
+    "Decode SmolGPT, batch 64, depth 16": 55_000,
+    "Decode Qwen3-0.6B's shape, batch 1, depth 16": 1_000,
+    "Ready to decode SmolGPT, the first time": 10,
+    "quickstart, step": 1_000_000,
+    "6 × 384, step": 1_600_000,
+    "smolgpt, step": 450_000,
+}
 _SMALL_LIMIT = 600
 
 
@@ -33,13 +45,15 @@ def measure(part: str, device: str, small: bool) -> Iterable[Row]:
         took = seconds(lambda: subprocess.run(command, check=True, stdout=sys.stderr))
         return [Row("GPU tests", "skipped" if device == "cpu" else "passed", [took], "s")]
     if part == "generate":
-        from benchmarks import generate_gpu
+        from benchmarks import engine, generate_gpu
 
-        return generate_gpu.measure(device, small)
+        return chain(engine.measure(rounds=1 if small else 5), generate_gpu.measure(device, small))
     import torch
 
     from benchmarks import train
 
+    if part == "steps":
+        return train.small_step_rates(device, small)
     if part != "race":
         return train.step_rates(device, part, small=small)
     if small:
@@ -97,12 +111,14 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         while parts:
             part = parts.pop(0)
-            limit = round(
-                deadline - time.monotonic() - sum(map(LIMITS.__getitem__, parts))
-            )  # and what is spare
+            later = sum(LIMITS[other] for other in parts)
+            limit = round(deadline - time.monotonic() - later)
             measured, failure = run_part(part, scratch, _SMALL_LIMIT if args.small else limit)
             rows += measured
             failures += [f"FAILED {part}: {failure}"] if failure else []
+    if not args.small:
+        units = {row.task: row.unit for row in rows if row.task in H100_TARGETS}
+        rows += [Row(task, "target on an H100", [H100_TARGETS[task]], unit) for task, unit in units.items()]
     print_rows(sorted(rows, key=lambda row: row.task))
     print(*failures, sep="\n")
     return bool(failures)

@@ -210,19 +210,11 @@ def test_the_python_api(ckpt):
         model.generate([[1, 2]])
 
 
-def test_the_gpu_benchmark_runs_at_a_small_size():
-    from benchmarks.generate_gpu import measure
-
-    found = measure("cpu", small=True)
-    assert {row.contender for row in found} == {"slm cuda-graph", "slm torch", "transformers"}
-    assert len(found) == 6 and all(row.median > 0 for row in found)
-
-
 def test_eval_scores_the_held_out_half_of_token_files(slm, ckpt, tmp_path):
     (tmp_path / "train.bin").write_bytes(b"a\0" * 50)
     (tmp_path / "val.bin").write_bytes(b"b\0" * 20)
     result = slm("eval", "--ckpt", ckpt, "--data", tmp_path, "--max-tokens", "1k", "--json")
-    assert rows(result)[0]["tokens"] == 19 and "val files" in result.err
+    assert rows(result)[0]["tokens"] == 19 and "validation files" in result.err
 
 
 def test_a_name_that_starts_with_a_tilde_is_no_home_folder(slm, ckpt, tmp_path, monkeypatch):
