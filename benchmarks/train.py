@@ -18,9 +18,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks.common import SLM, Row, print_rows, process_seconds
 from benchmarks.trainers import Result, Settings, isolated, ours, recipe_for, usual
+from slm_cli.train.hardware import find_hardware
 from slm_cli.train.plan import make_plan
 
 SMALL = {"model.n_layer": 1, "model.n_embd": 64, "model.block_size": 32}
@@ -140,7 +142,7 @@ def defaults(data: str, sizes: Sequence[tuple[int, int, int]]) -> Iterator[Row]:
             settings = _text_run(data, preset, layers, width, tokens, context=128, pieces=2048)
             settings["model.n_head"] = width // 32
             recipe = recipe_for(settings)
-            hparams = make_plan(recipe)[0].hparams
+            hparams = make_plan(recipe, find_hardware(torch.device("cpu"), "auto"))[0].hparams
             changes: dict[str, Settings] = {"default": {}}
             for factor in (0.5, 2):
                 changes[f"rate × {factor}"] = {"train.lr": hparams.lr * factor}

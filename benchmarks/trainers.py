@@ -18,11 +18,11 @@ from unittest import mock
 import numpy as np
 import torch
 
-from slm_cli.cli.allocator import LEAN_MALLOC, KeepFreedMemory
+from slm_cli.cli.allocator import LEAN_MALLOC, keep_freed_memory
 from slm_cli.model.transformer import Transformer
 from slm_cli.recipe import Recipe, load_recipe
 from slm_cli.train.callback import Callback
-from slm_cli.train.hardware import DTYPES
+from slm_cli.train.hardware import DTYPES, find_hardware
 from slm_cli.train.plan import Plan, make_plan
 from slm_cli.train.run import train
 
@@ -58,8 +58,9 @@ def ours(settings: Settings, device: str) -> Result:
         def on_step(self, step: int) -> None:
             moments.append(time.perf_counter())
 
+    keep_freed_memory()  # as the command does
     with tempfile.TemporaryDirectory() as out:
-        rows = train(recipe_for(settings | {"train.out": out}), device, [KeepFreedMemory(), Clock()]).rows
+        rows = train(recipe_for(settings | {"train.out": out}), device, [Clock()]).rows
     training = [row for row in rows if "loss" in row]
     return Result(
         first_step=moments[0] - began,
@@ -84,7 +85,7 @@ def usual(
     from benchmarks.stock import as_transformers
 
     recipe = recipe_for(settings)
-    plan, _ = make_plan(recipe)
+    plan, _ = make_plan(recipe, find_hardware(torch.device(device), precision))
     steps, micro_batch, began = (
         plan.hparams.steps,
         micro_batch or plan.hparams.batch_size,

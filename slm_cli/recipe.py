@@ -25,7 +25,8 @@ from slm_cli.settings import (
 )
 
 MAX_RECIPE_BYTES = 16 << 20
-BUDGETS = ("steps", "tokens", "epochs")
+BUDGETS = ("steps", "tokens", "epochs", "minutes")
+AUTO_PRESET = "auto"
 DEFAULT_PIECES = 32_000
 _PATH_LISTS = ("source", "exclude")  # keys of [data] that take one text or a list of them
 
@@ -63,6 +64,7 @@ class TrainSection:
     steps: Count | None = None
     tokens: Count | None = None
     epochs: Annotated[float, Range(0, 10**9, open_low=True)] | None = None
+    minutes: Annotated[float, Range(0, 10**7, open_low=True)] | None = None
     batch_tokens: Annotated[int, Range(1, 1 << 27)] | None = None
     context: Count | None = None
     optimizer: Literal["muon", "adamw"] = "muon"
@@ -124,9 +126,15 @@ class Recipe:
                 f'Recipe {self.name} names no model. Add preset = "smolgpt" under [model], '
                 "or train from a checkpoint with --init-from."
             )
-        return preset(self.preset, **self.model, vocab_size=vocab_size or self._vocab_size())
+        if self.preset == AUTO_PRESET:
+            raise ConfigError(
+                f"The model of recipe {self.name} depends on the data and the device. "
+                "To see it, add --dry-run to its slm train command."
+            )
+        return preset(self.preset, **self.model, vocab_size=vocab_size or self.vocab_size())
 
-    def _vocab_size(self) -> int:
+    def vocab_size(self) -> int:
+        """As [tokenizer] gives it, without training one."""
         section = self.tokenizer
         if section.path:
             from slm_cli.text.vocabularies import load_tokenizer
@@ -250,5 +258,5 @@ def _check(recipe: Recipe) -> None:
     for key, kind in (("path", "sentencepiece"), ("words", "words")):
         if getattr(recipe.tokenizer, key) and recipe.tokenizer.kind not in (None, kind):
             raise ConfigError(f"tokenizer.{key} does not go with kind {recipe.tokenizer.kind}. Keep one.")
-    if recipe.preset and not recipe.train.init_from:
+    if recipe.preset not in (None, AUTO_PRESET) and not recipe.train.init_from:
         recipe.model_config(vocab_size=1)

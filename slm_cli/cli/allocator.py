@@ -6,8 +6,7 @@ import platform
 import sys
 
 from slm_cli.arch.tensors import count_parameters
-from slm_cli.recipe import Recipe
-from slm_cli.train.callback import Callback, RunEstimate
+from slm_cli.recipe import AUTO_PRESET, Recipe
 
 LEAN_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 """glibc's caches of small blocks pin the gaps between tensors, which nearly doubles the memory that
@@ -21,15 +20,15 @@ def restart_if_large(recipe: Recipe) -> None:
     """Become the same command under `LEAN_MALLOC`, unless the model is too small to repay the moment."""
     if sys.platform != "linux" or sys.argv[1:2] != ["train"] or LEAN_MALLOC.keys() & os.environ.keys():
         return
+    if recipe.preset == AUTO_PRESET and not recipe.train.init_from:  # what a CPU can train in time is small
+        return
     if recipe.train.init_from or count_parameters(recipe.model_config(vocab_size=1)) > _LARGE_MODEL:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | LEAN_MALLOC)
 
 
-class KeepFreedMemory(Callback):
-    """Stops glibc from returning each large tensor to the system, only to fault it in again next step."""
-
-    def on_start(self, estimate: RunEstimate, step: int) -> None:
-        if estimate.device_type == "cpu" and platform.libc_ver()[0] == "glibc":
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-            mallopt(_M_MMAP_THRESHOLD, 2**30)
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large tensor to the system, only to fault it in again next step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_THRESHOLD, 2**30)

@@ -20,11 +20,11 @@ _SECONDS_PER_LINE = 2.0
 
 
 def describe(run: RunEstimate) -> list[str]:
-    config = run.config
-    budget = f"{run.steps:,} steps" if run.steps else "steps"
-    budget += f" of {run.batch_tokens:,} tokens"
-    if run.steps:
-        budget += f" = {short_count(run.steps * run.batch_tokens)} tokens"
+    config, hparams = run.config, run.hparams
+    budget = f"{hparams.steps:,} steps" if hparams.steps else "steps"
+    budget += f" of {hparams.batch_tokens:,} tokens"
+    if hparams.steps:
+        budget += f" = {short_count(hparams.steps * hparams.batch_tokens)} tokens"
     if run.epochs:
         budget += f", {run.epochs:,.{3 if run.epochs < 1 else 1}f} epochs"
     lines = {
@@ -33,6 +33,12 @@ def describe(run: RunEstimate) -> list[str]:
         "Tokenizer": f"{run.tokenizer}, {config.vocab_size:,} tokens",
         "Data": run.data,
         "Budget": budget,
+        "Optimizer": f"{hparams.optimizer}, peak rate {hparams.lr:.2g}, "
+        f"{hparams.warmup_steps:,} warm-up steps, {hparams.schedule} decay",
+        "Regularise": f"weight decay {hparams.weight_decay:.2g}, "
+        f"on embeddings {hparams.embedding_decay:.2g}; dropout {hparams.dropout:.2g}; "
+        f"weight average {hparams.average:.2g}",
+        "Why": run.reason or "",
         "Device": f"{run.hardware}, micro-batch {run.micro_batch}",
         "Memory": f"about {short_bytes(run.memory)}",
     }
@@ -90,7 +96,7 @@ class Dashboard(Callback, ExitStack):
 
     def on_start(self, estimate: RunEstimate, step: int) -> None:
         self._bars.close()
-        self._estimate, self._steps, self._step = estimate, estimate.steps or 0, step
+        self._estimate, self._steps, self._step = estimate, estimate.hparams.steps, step
         self._began = time.monotonic()
         for line in describe(estimate) + ([f"Resuming from step {step:,}."] if step else []):
             notice(line)
@@ -111,6 +117,8 @@ class Dashboard(Callback, ExitStack):
         if "val_loss" in row:
             losses = row.get("val_loss_by_source", {}).items()
             parts = "".join(f"  {name} {loss:.4f}" for name, loss in losses if loss is not None)
+            if row["val_loss"] == row.get("val_loss_average"):
+                parts += "  (averaged weights)"
             notice(f"{position}  {loss_name(self._estimate.is_held_out)} loss {row['val_loss']:.4f}{parts}")
         elif not self._live and (time.monotonic() >= self._line_due or row["step"] == self._steps):
             self._line_due = time.monotonic() + _SECONDS_PER_LINE
@@ -121,7 +129,7 @@ class Dashboard(Callback, ExitStack):
         if "loss" not in row:
             return f"running for {short_duration(time.monotonic() - self._began)}"
         speed = max(row["tokens_per_s"], 0.1)
-        left = (self._steps - self._step) * self._estimate.batch_tokens / speed
+        left = (self._steps - self._step) * self._estimate.hparams.batch_tokens / speed
         return (
             f"loss {row['loss']:.4f}  {short_count(speed)} tokens/s  "
             f"MFU {speed / self._estimate.peak_tokens_per_s:.0%}  ETA {short_duration(left)}"

@@ -4,6 +4,7 @@ import gc
 import logging
 import signal
 import sys
+import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -20,12 +21,12 @@ from slm_cli.shell import quote
 
 if TYPE_CHECKING:
     from slm_cli.recipe import Recipe
-    from slm_cli.train.callback import TrainResult
+    from slm_cli.train.callback import Callback, TrainResult
 
 commands = typer.Typer()
 
 
-@commands.command(epilog="Example: slm train tiny --data book.txt --set train.steps=2000")
+@commands.command(epilog="Example: slm train auto --data book.txt --minutes 5")
 def train(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file, or a name from `slm init`.")],
     data: Annotated[
@@ -33,6 +34,10 @@ def train(
         typer.Option(metavar="SRC", help="The text: a file, folder, glob or hf:NAME[:CONFIG]. Repeatable."),
     ] = None,
     exclude: Exclude = None,
+    minutes: Annotated[
+        str | None,
+        typer.Option(metavar="M", help="The budget as time: the whole command takes about this long."),
+    ] = None,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="The run folder. [default: runs/RECIPE]")
     ] = None,
@@ -51,6 +56,7 @@ def train(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what the run needs, and stop.")] = False,
 ) -> None:
     """Train a model from a recipe. The same command resumes it."""
+    started = time.time()
     from slm_cli.recipe import load_recipe
 
     shortcuts: list[tuple[str, str, str | list[str] | None]] = [
@@ -59,6 +65,7 @@ def train(
         ("data", "text_field", text_field),
         ("data", "encoding", encoding),
         ("tokenizer", "path", tokenizer),
+        ("train", "minutes", minutes),
         ("train", "out", out),
         ("train", "init_from", init_from),
     ]
@@ -75,9 +82,9 @@ def train(
     if nproc > 1:
         from slm_cli.cli.launch import launch
 
-        result, stop_signal = launch(partial(_run, loaded, device), nproc)
+        result, stop_signal = launch(partial(_run, loaded, device, started), nproc)
     else:
-        result, stop_signal = _run(loaded, device)
+        result, stop_signal = _run(loaded, device, started)
     if _is_main():
         _show_result(loaded, result)
     if result.stopped:  # a rank that another rank stopped has had no signal of its own
@@ -119,23 +126,24 @@ def _is_main() -> bool:
     return read_ranks().rank == 0
 
 
-def _run(recipe: "Recipe", device: str) -> tuple["TrainResult", int]:
+def _run(recipe: "Recipe", device: str, started: float) -> tuple["TrainResult", int]:
     """The result, and the number of the signal that asked this process to stop, or 0."""
     gc.disable()  # the collector would walk torch's objects again and again while they load, and at exit
-    from slm_cli.cli.allocator import KeepFreedMemory
+    from slm_cli.cli.allocator import keep_freed_memory
     from slm_cli.cli.dashboard import Dashboard
     from slm_cli.cli.signals import StopOnSignal
     from slm_cli.train.run import train
 
     gc.freeze()
     gc.enable()
+    keep_freed_memory()
     show_notices(logging.INFO if _is_main() else logging.ERROR)
     with ExitStack() as stack:
         signals = stack.enter_context(StopOnSignal())
-        callbacks = [signals, KeepFreedMemory()]
+        callbacks: list[Callback] = [signals]
         if _is_main():
             callbacks.append(stack.enter_context(Dashboard()))
-        return train(recipe, device, callbacks, signals.stop), signals.first_signal
+        return train(recipe, device, callbacks, signals.stop, started), signals.first_signal
 
 
 def _show_dry_run(recipe: "Recipe", device: str, ranks: int) -> None:

@@ -44,7 +44,7 @@ class Reader:
         self.rows = RowReader(source.text_field)
         self.is_chat: bool | None = None
         self._file: InputFile | None = None
-        self._has_noted_format = False
+        self.has_noted_format = False
         self._number = self._finished_bytes = 0
 
     @property
@@ -62,7 +62,7 @@ class Reader:
             if self.source.is_stream:
                 yield from self._from_rows(stream_rows(str(self.source), self._columns))
             for path in self.source.files:
-                self._file, self._number = InputFile(path, self.source.encoding), 0
+                self._file, self._number = self.source.open(path), 0
                 yield from self._from_file(self._file)
                 self._finished_bytes += path.stat().st_size
         except BadRow as error:
@@ -73,8 +73,8 @@ class Reader:
             ) from None
 
     def _format(self, file: InputFile) -> FileFormat:
-        if file.format != "text" and ending(file.path) not in FORMATS and not self._has_noted_format:
-            self._has_noted_format = True
+        if file.format != "text" and ending(file.path) not in FORMATS and not self.has_noted_format:
+            self.has_noted_format = True
             log.info(
                 "Reading %s as %s rows. To read it as plain text, give it another ending, such as .log.",
                 file.path,

@@ -25,10 +25,10 @@ from slm_cli.data.corpus import (
     open_folder,
     write_manifest,
 )
-from slm_cli.data.documents import open_reader
+from slm_cli.data.documents import REMARKS, open_reader
 from slm_cli.data.encoding import write_arrays
 from slm_cli.data.listing import MANIFEST, ROW_ENDINGS
-from slm_cli.data.rows import InputFile, ending
+from slm_cli.data.rows import ending
 from slm_cli.data.sources import Source, hash_values
 from slm_cli.data.token_files import copy_token_files, open_token_files, token_files_tokenizer
 from slm_cli.data.version1.cache import cache_key as version1_key
@@ -111,11 +111,12 @@ def check_files(source: Source) -> None:
 def _try_reading(source: Source, path: Path, decode: bool) -> None:
     """Read a file's first record and, unless that means unpacking all of it twice, check its encoding."""
     alone = Source(str(path), source.text_field, source.encoding, source.version)
-    with closing(open_reader(alone).read()) as records:
+    reader = open_reader(alone)
+    reader.has_noted_format = True  # the real pass says so, once
+    with closing(reader.read()) as records:
         next(records, None)
-    is_compressed = ending(path) != path.suffix.lower()
-    file = InputFile(path, source.encoding)
-    if decode and not is_compressed and file.format != "parquet":
+    file = source.open(path)
+    if decode and not file.is_compressed and file.format != "parquet":
         for _ in file.blocks():
             pass
 
@@ -177,10 +178,10 @@ def _write(
         is_complete = write_arrays(folder, reader, tokenizer, max_tokens, progress)
     source.check_unchanged()
     if not any(path.is_file() and path.stat().st_size for path in folder.iterdir()):
-        skipped = reader.counts["no_reply"]
-        found = f"{skipped:,} conversations without a reply" if reader.is_chat else "no text"
         name = source.files[0] if len(source.files) == 1 else source
-        raise SlmError(f"{name} holds {found}: found 0 tokens to learn from. Give other data.")
+        skipped = [words.format(reader.counts[key]) for key, words in REMARKS.items() if reader.counts[key]]
+        causes = f" ({'; '.join(skipped)})" if skipped else ""
+        raise SlmError(f"{name} holds nothing to learn from: found 0 tokens{causes}. Give other data.")
     if source.version > 1 and (unknown := _count_unknown(folder / TOKENS, source, tokenizer)):
         reader.counts["unknown"] = unknown
     if reader.is_chat:

@@ -2,11 +2,12 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from slm_cli.data.corpus import Corpus
-from slm_cli.data.sources import Source
+from slm_cli.data.sources import Sample, Source
 from slm_cli.data.training import DataSpec, TrainingData, training_data
 from slm_cli.errors import SlmError
 from slm_cli.files import atomic
@@ -29,6 +30,7 @@ def write_provenance(run_folder: Path, data: TrainingData) -> None:
         "sources": [str(source) for source in spec.sources],
         "val_source": spec.val_source and str(spec.val_source),
         "reading": {name: getattr(first, name) for name in ("text_field", "encoding", "version", "exclude")},
+        "sample": first.sample,
         "val_fraction": spec.val_fraction,
         "weights": spec.weights,
         "block_size": data.block_size,
@@ -114,8 +116,9 @@ def _spec(record: dict[str, Any]) -> DataSpec:
             return Source(str(directory / source.path), **reading)
         return source
 
+    sample = Sample(*record["sample"]) if record["sample"] else None
     return DataSpec.of(
-        list(map(locate, record["sources"])),
+        [replace(locate(location), sample=sample) for location in record["sources"]],
         locate(record["val_source"]) if record["val_source"] else None,
         val_fraction=record["val_fraction"],
         weights=record["weights"] and tuple(record["weights"]),

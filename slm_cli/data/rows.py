@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from slm_cli.data.excerpts import Excerpts, has_separable_lines
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import user_path
 
@@ -73,8 +74,10 @@ def check_encoding(encoding: str) -> str:
 class InputFile:
     """A file, perhaps compressed. As text it loses its byte-order mark, and every line ends in \\n."""
 
-    def __init__(self, path: Path, encoding: str = "utf-8") -> None:
+    def __init__(self, path: Path, encoding: str = "utf-8", share: float = 1.0) -> None:
+        """With a `share` below 1, only so much is read, in excerpts, if the file can be cut into lines."""
         self.path, self.encoding = user_path(path), check_encoding(encoding)
+        self._share = share
         self.unit = "line"
         """What the numbers given with rows count."""
         self._raw: IO[bytes] | None = None
@@ -88,6 +91,14 @@ class InputFile:
     @property
     def is_compressed(self) -> bool:
         return self.path.suffix.lower() in _DECOMPRESSORS
+
+    @cached_property
+    def is_excerpted(self) -> bool:
+        if self._share == 1 or self.is_compressed or "\n".encode(self.encoding) != b"\n":
+            return False
+        whole = InputFile(self.path, self.encoding)
+        with whole.binary() as file:
+            return whole.format in ("text", "json") and has_separable_lines(file, whole.format == "json")
 
     @cached_property
     def format(self) -> FileFormat:
@@ -137,7 +148,11 @@ class InputFile:
         decompress = _DECOMPRESSORS.get(self.path.suffix.lower())
         try:
             with self._open() as self._raw:
-                yield decompress(self._raw) if decompress else self._raw
+                if self.is_excerpted:
+                    self.unit = "sampled line"
+                    yield io.BufferedReader(Excerpts(self._raw, self._share))
+                else:
+                    yield decompress(self._raw) if decompress else self._raw
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             cause = getattr(error, "strerror", None) or error
             raise SlmError(

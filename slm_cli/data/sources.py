@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import xxhash
 
+from slm_cli.data.excerpts import is_large, thin_out
 from slm_cli.data.listing import (
     BINARY_ENDINGS,
     MANIFEST,
@@ -21,7 +22,7 @@ from slm_cli.data.listing import (
     is_token_file,
     list_files,
 )
-from slm_cli.data.rows import check_encoding, ending
+from slm_cli.data.rows import InputFile, check_encoding, ending
 from slm_cli.data.version1 import listing as version1
 from slm_cli.errors import SlmError, UsageError, suggest
 from slm_cli.files import shipped, user_path
@@ -43,6 +44,14 @@ class FileState(NamedTuple):
     stamp: tuple[int, ...]  # changes with every write
 
 
+class Sample(NamedTuple):
+    """How much to read of a source that is larger than the run can use."""
+
+    share: float
+    max_tokens: int
+    """Files that cannot be sampled evenly, such as compressed ones, are read from their start to here."""
+
+
 @dataclass(frozen=True)
 class Source:
     """A file, folder or glob, `hf:NAME[:CONFIG[:SPLIT]]`, or `sample:python|chat|minigpt`."""
@@ -56,6 +65,7 @@ class Source:
     """Which files to read, if a folder's names divide them."""
     reserved: frozenset[Path] = frozenset()
     """Files that validate the run, and so are not read here. Their paths are resolved."""
+    sample: Sample | None = None
 
     def __post_init__(self) -> None:
         if not str(self).strip():
@@ -136,6 +146,8 @@ class Source:
         if self.is_stream or self.is_prepared:
             return Listing()
         listing = self._list()
+        if self.sample:
+            listing.train = thin_out(listing.train, self.sample.share)
         if self.reserved:
             taken = {path for path in listing.train if path.resolve() in self.reserved}
             listing.train = [path for path in listing.train if path not in taken]
@@ -154,12 +166,17 @@ class Source:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.files)
 
+    def open(self, path: Path) -> InputFile:
+        """One of `files`, or the excerpts of it that are sampled."""
+        is_sampled = self.sample and self.split == "train" and is_large(path)
+        return InputFile(path, self.encoding, self.sample.share if self.sample and is_sampled else 1.0)
+
     def file_states(self, progress: Progress = silent) -> dict[Path, FileState]:
         """Each file as it was when this was first asked."""
         if not self._states:
             done = 0
             for path in self.files:
-                self._states[path] = _file_state(path, progress, done, self.size)
+                self._states[path] = _file_state(self.open(path), progress, done, self.size)
                 done += self._states[path].size
         return self._states
 
@@ -239,10 +256,11 @@ def hash_files(paths: list[Path], progress: Progress = silent, total: int | None
     return digest.hexdigest()
 
 
-def _file_state(path: Path, progress: Progress, done: int, total: int) -> FileState:
+def _file_state(file: InputFile, progress: Progress, done: int, total: int) -> FileState:
+    path = file.path
     status = path.stat()  # before reading, so that a write during it is noticed
     digest, is_ascii = xxhash.xxh3_64(), True
-    for block in _blocks(path):
+    for block in file.byte_blocks() if file.is_excerpted else _blocks(path):
         digest.update(block)
         is_ascii = is_ascii and block.isascii() and b"\0" not in block
         done += len(block)

@@ -161,14 +161,16 @@ def _most_shares(spec: DataSpec) -> list[float]:
 
 def _tokens_to_read(source: Source, budget: int | None, block_size: int) -> int | None:
     """Whole groups for the budget, one for what is held out, and one for copies of that."""
-    if not (budget and source.is_stream):
+    if not source.is_stream:
+        return source.sample.max_tokens if source.sample else None
+    if not budget:
         return None
     group, spare_groups = STREAM_GROUP * block_size, 1 if source.version == 1 else 2
     return (math.ceil(budget / group) + spare_groups) * group + 1
 
 
 def _as_if_read_to(corpus: Corpus, tokens: int | None) -> Corpus:
-    """`tokens` is None for anything but a stream with a budget. That is used whole, as far as it goes."""
+    """Without a limit, a corpus is used whole, even if it was prepared only in part."""
     return replace(corpus, is_complete=True) if tokens is None else corpus.head(tokens, SEQUENCE_GROUP)
 
 

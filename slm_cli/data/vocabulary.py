@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+import numpy as np
+
 from slm_cli.data.cache import only_writer
 from slm_cli.data.documents import Reader, open_reader
 from slm_cli.data.prepare import check_files, prepared_tokenizer
@@ -41,8 +43,13 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-def train_tokenizer(sources: Sequence[Source], vocab_size: int, progress: Progress = silent) -> Tokenizer:
-    """The same text and size always give the same vocabulary, which is cached."""
+def train_tokenizer(
+    sources: Sequence[Source], vocab_size: int, progress: Progress = silent, *, is_exact: bool = True
+) -> Tokenizer:
+    """The same text and size always give the same vocabulary, which is cached.
+
+    Unless `is_exact`, a size that is too large for the text, or too small for its script, is made to fit.
+    """
     if not MIN_SIZE <= vocab_size <= MAX_SIZE:
         raise UsageError(
             f"The vocabulary size must be from {MIN_SIZE} (256 bytes, four control tokens and a piece) "
@@ -57,18 +64,18 @@ def train_tokenizer(sources: Sequence[Source], vocab_size: int, progress: Progre
                 f"{source} holds tokens, and a vocabulary is trained on text. "
                 "Give the text, or name the tokenizer that made them (tokenizer.path in a recipe)."
             )
-    key = hash_values([source.fingerprint(progress) for source in sources], vocab_size, _SETTINGS)
+    key = hash_values([source.fingerprint(progress) for source in sources], vocab_size, is_exact, _SETTINGS)
     path = cache_dir() / "tokenizers" / f"{key}.model"
     if not path.exists():
         with only_writer(path):
             if not path.exists():  # unless another rank just wrote it
-                model = _train(sources, vocab_size, progress)
+                model = _train(sources, vocab_size, progress, is_exact)
                 with atomic(path) as draft:
                     draft.write_bytes(model)
     return load_tokenizer(path)
 
 
-def _train(sources: Sequence[Source], vocab_size: int, progress: Progress) -> bytes:
+def _train(sources: Sequence[Source], vocab_size: int, progress: Progress, is_exact: bool) -> bytes:
     import sentencepiece
 
     budget = min(vocab_size * _SAMPLE_CHARS_PER_PIECE, _MAX_SAMPLE_CHARS) // len(sources)
@@ -81,6 +88,10 @@ def _train(sources: Sequence[Source], vocab_size: int, progress: Progress) -> by
     if not any(map(str.strip, sample)):
         raise SlmError(f"{names} holds no text to train a vocabulary on. Give other data.")
     progress("Training the tokenizer", 0, None)
+    settings = _SETTINGS
+    if not is_exact:
+        settings = settings | {"hard_vocab_limit": False}
+        vocab_size = max(vocab_size, MIN_SIZE + _count_common_characters(sample) * 5 // 4)
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.Train(
@@ -89,7 +100,7 @@ def _train(sources: Sequence[Source], vocab_size: int, progress: Progress) -> by
             vocab_size=vocab_size,
             num_threads=usable_cpus(),
             minloglevel=2,
-            **_SETTINGS,
+            **settings,
         )
     except (RuntimeError, ValueError) as error:
         setting = "--vocab-size (tokenizer.vocab_size in a recipe)"
@@ -103,9 +114,19 @@ def _train(sources: Sequence[Source], vocab_size: int, progress: Progress) -> by
     return model.getvalue()
 
 
+def _count_common_characters(sample: list[str]) -> int:
+    """How many characters get a piece of their own: thousands, in Chinese."""
+    codes = np.frombuffer("".join(sample).encode("utf-32-le"), np.uint32)
+    covered = np.cumsum(np.sort(np.bincount(codes))[::-1]) / len(codes)
+    return int(np.searchsorted(covered, _SETTINGS["character_coverage"])) + 1
+
+
 def _sample(source: Source, budget: int, progress: Progress) -> list[str]:
     """About `budget` to twice `budget` characters, spread evenly over the files or from a stream's start."""
     reader = open_reader(source)
+    most_read = budget if source.is_stream else _MAX_READ_CHARS
+    if source.sample:
+        most_read = min(most_read, 4 * source.sample.max_tokens)  # about the characters that will be used
     kept: list[str] = []
     size, stride, read = 0, 1, 0
     for index, excerpt in enumerate(_excerpts(reader)):
@@ -116,7 +137,7 @@ def _sample(source: Source, budget: int, progress: Progress) -> list[str]:
             progress(
                 "Sampling the text", *((read, budget) if source.is_stream else (reader.position, source.size))
             )
-        if read >= (budget if source.is_stream else _MAX_READ_CHARS):
+        if read >= most_read:
             break
         if size > 2 * budget:
             kept, stride = kept[::2], 2 * stride

@@ -1,9 +1,13 @@
 """What a run tells its caller, while it goes on and at its end."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.train.metrics import Row
+
+if TYPE_CHECKING:
+    from slm_cli.train.hyperparameters import Hyperparameters
 
 
 @dataclass(frozen=True)
@@ -15,11 +19,10 @@ class RunEstimate:
     tokenizer: str
     data: str
     is_held_out: bool  # false if the run validates on data that it trains on
-    steps: int | None
+    hparams: "Hyperparameters"  # with 0 steps, if they depend on unread data
     epochs: float | None
-    batch_tokens: int
+    reason: str | None  # why "auto" chose this model
     micro_batch: int
-    device_type: str
     hardware: str
     memory: int
     seconds: float | None

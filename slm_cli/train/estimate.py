@@ -16,7 +16,8 @@ from slm_cli.train.execution import Execution
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.hyperparameters import Hyperparameters, choose_context, choose_hyperparameters
 from slm_cli.train.initial import initial_model
-from slm_cli.train.plan import Plan, data_spec, make_plan
+from slm_cli.train.plan import Plan, data_spec, make_plan, predict_budget, resolve_auto
+from slm_cli.train.speed import tokens_per_second
 
 log = logging.getLogger(__name__)
 
@@ -28,20 +29,21 @@ def dry_run(recipe: Recipe, device: str, ranks: int, progress: Progress) -> RunE
     hardware = hw.find_hardware(pick_device(device), recipe.train.precision)
     saved = RunFolder(recipe.out).last_save()
     if not any(location.startswith("hf:") for location in recipe.data.source):
-        return estimate_plan(make_plan(recipe, saved, progress)[0], hardware, ranks)
+        return estimate_plan(make_plan(recipe, hardware, ranks, saved, progress)[0], hardware, ranks)
+    recipe, auto = resolve_auto(recipe, hardware, ranks, saved.info if saved else {})
     if saved or recipe.train.init_from:
         config = initial_model(recipe, data_spec(recipe).sources, saved, progress).config
     else:  # without training a tokenizer, which would read the dataset
         config = recipe.model_config()
-    return estimate_recipe(recipe, config, hardware, ranks)
+    return replace(estimate_recipe(recipe, config, hardware, ranks), reason=auto.reason if auto else None)
 
 
 def warn_if_long(run: RunEstimate) -> None:
-    if run.steps and run.seconds and run.seconds > _LONG_RUN_SECONDS:
+    if run.seconds and not run.hparams.minutes and run.seconds > _LONG_RUN_SECONDS:
         log.warning(
             "%s tokens will take about %s on %s. For a shorter run, set train.tokens or train.steps, "
             "or try the quickstart or tiny recipe.",
-            short_count(run.steps * run.batch_tokens),
+            short_count(run.hparams.steps * run.hparams.batch_tokens),
             short_duration(run.seconds),
             run.hardware,
         )
@@ -59,13 +61,16 @@ def estimate_plan(
         data=plan.data.summary,
         is_held_out=plan.data.is_held_out,
         epochs=plan.epochs,
+        reason=plan.auto.reason if plan.auto else None,
         hardware=", ".join([estimate.hardware, *(execution.features if execution else ())]),
     )
 
 
 def estimate_recipe(recipe: Recipe, config: ModelConfig, hardware: hw.Hardware, ranks: int) -> RunEstimate:
     """As far as the recipe says without its data. A budget in epochs has no steps yet."""
-    hparams = choose_hyperparameters(recipe, config, choose_context(recipe, config))
+    hparams = choose_hyperparameters(
+        predict_budget(recipe, config, hardware, ranks), config, choose_context(recipe, config)
+    )
     return _estimate(recipe, config, hparams, hardware, ranks)
 
 
@@ -82,7 +87,8 @@ def _estimate(
     micro_batch = memory.balanced_micro_batch(math.ceil(hparams.batch_size / ranks), micro_batch)
     devices = ranks if hardware.device.type == "cuda" else 1  # ranks on a CPU share it
     peak_tokens_per_s = devices * hardware.peak_flops / hw.flops_per_token(config, context)
-    seconds = hparams.steps * hparams.batch_tokens / (peak_tokens_per_s * hw.TYPICAL_MFU)
+    speed = tokens_per_second(config, context, hparams.batch_tokens, hardware, devices)
+    seconds = 60 * hparams.minutes if hparams.minutes else hparams.steps * hparams.batch_tokens / speed
     name = f"{ranks} × {hardware.name}" if ranks > 1 else hardware.name
     return RunEstimate(
         model=train.init_from or recipe.preset or "",
@@ -90,11 +96,10 @@ def _estimate(
         tokenizer=recipe.tokenizer.implied_kind,
         data=f"{', '.join(recipe.data.source)}, not read yet",
         is_held_out=recipe.data.val_fraction != 0,
-        steps=hparams.steps or None,
+        hparams=hparams,
         epochs=None,
-        batch_tokens=hparams.batch_tokens,
+        reason=None,
         micro_batch=micro_batch,
-        device_type=hardware.device.type,
         hardware=f"{name}, {hardware.precision}",
         memory=memory.estimate_memory(config, train, hardware, micro_batch * context),
         seconds=seconds or None,

@@ -10,16 +10,10 @@ from slm_cli.train import hardware as hw
 from slm_cli.train import memory
 from slm_cli.train.compiling import compiler_error
 from slm_cli.train.plan import Plan
+from slm_cli.train.speed import gpu_pass
 
 log = logging.getLogger(__name__)
 
-# A rough model of a pass on a GPU, fitted to an H100 (docs/performance.md). The host needs time to launch the
-# kernels, the device needs time to run them, and without a graph the slower of the two sets the pace.
-_LAUNCH_SECONDS = 0.008
-_LAUNCH_SECONDS_PER_LAYER = 0.0016
-_KERNEL_LATENCY_PER_LAYER = 0.0004  # the part of the device's time that does not shrink with the batch
-_EAGER_MFU = 0.14
-_COMPILED_SHARE = 0.56  # of the eager kernels' time
 _COMPILE_SECONDS = 25
 _MAX_GRAPHED_PASSES = 4  # micro-batches; a graph holds every kernel of each
 
@@ -55,12 +49,11 @@ def choose_execution(
     micro_batch = memory.balanced_micro_batch(rows, micro_batch)
     passes = hparams.steps * math.ceil(rows / micro_batch)
     tokens = micro_batch * hparams.context
-    peak_seconds = tokens * hw.flops_per_token(config, hparams.context) / hardware.peak_flops  # of one pass
 
     is_graphed = False
     if hardware.device.type == "cuda":
-        launch_seconds = _LAUNCH_SECONDS + _LAUNCH_SECONDS_PER_LAYER * config.n_layer
-        is_launch_bound = peak_seconds / hw.TYPICAL_MFU < 2 * launch_seconds
+        seconds = gpu_pass(config, hparams.context, tokens, hardware)
+        is_launch_bound = seconds.at_typical_mfu < 2 * seconds.launching
         # A graph keeps its activations' memory for itself, so validation needs room beside it.
         has_room = memory.estimate_memory(config, settings, hardware, tokens) < hardware.memory / 2
         can_capture = (
@@ -68,12 +61,12 @@ def choose_execution(
         )
         is_graphed = can_capture and is_launch_bound and has_room
 
-        eager_seconds = _KERNEL_LATENCY_PER_LAYER * config.n_layer + peak_seconds / _EAGER_MFU
-        floor = 0.0 if is_graphed else launch_seconds
-        seconds_saved = max(eager_seconds, floor) - max(_COMPILED_SHARE * eager_seconds, floor)
+        floor = 0.0 if is_graphed else seconds.launching
+        seconds_saved = max(seconds.eager, floor) - max(seconds.compiled, floor)
         repays_compiling = passes * seconds_saved > _COMPILE_SECONDS
     else:
-        repays_compiling = hardware.device.type == "cpu" and passes * peak_seconds > _CPU_COMPILE_REPAID_AFTER
+        seconds_at_peak = passes * tokens * hw.flops_per_token(config, hparams.context) / hardware.peak_flops
+        repays_compiling = hardware.device.type == "cpu" and seconds_at_peak > _CPU_COMPILE_REPAID_AFTER
 
     if before.get("device") == hardware.device.type and before["tuning"]["steps"] == hparams.steps:
         repays_compiling = before["compiled"]

@@ -36,7 +36,11 @@ class Hardware:
     def name(self) -> str:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
-        return f"CPU ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else "MPS"
+        if self.device.type == "mps":
+            return "MPS"
+        return (
+            "CPU (1 thread)" if torch.get_num_threads() == 1 else f"CPU ({torch.get_num_threads()} threads)"
+        )
 
     @property
     def memory(self) -> int:

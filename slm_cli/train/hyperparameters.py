@@ -33,6 +33,7 @@ _STORED_KEYS = {
     "embedding_decay": "embedding_decay",
     "dropout": "dropout",
     "average": "average",
+    "minutes": "minutes",
 }
 
 
@@ -57,6 +58,7 @@ class Hyperparameters:
     embedding_decay: float = 0.0
     dropout: float = 0.0
     average: float = 0.0  # the span of the weights' moving average, as a fraction of the run
+    minutes: float | None = None  # the budget that gave `steps`, if it was one of time
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
@@ -128,6 +130,11 @@ def count_steps(train: TrainSection, batch_size: int, context: int, windows: int
     return train.steps or math.ceil((train.epochs or 1) * windows / batch_size)
 
 
+def validation_interval(train: TrainSection, steps: int) -> int:
+    """Five times a run, but every 20 to 500 steps."""
+    return train.eval_every or min(max(math.ceil(steps / 5), 20), 500)
+
+
 def choose_hyperparameters(
     recipe: Recipe, config: ModelConfig, context: int, data: TrainingData | None = None
 ) -> Hyperparameters:
@@ -158,6 +165,7 @@ def choose_hyperparameters(
         final_lr_fraction=train.final_lr_fraction,
         eval_sequences=math.ceil(eval_tokens / context),
         seed=train.seed,
+        minutes=train.minutes,
     )
 
 

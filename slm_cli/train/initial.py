@@ -34,7 +34,11 @@ class InitialModel:
 
 
 def initial_model(
-    recipe: Recipe, sources: Sequence[Source], saved: Checkpoint | None, progress: Progress
+    recipe: Recipe,
+    sources: Sequence[Source],
+    saved: Checkpoint | None,
+    progress: Progress,
+    is_vocab_size_exact: bool = True,
 ) -> InitialModel:
     """`saved` is a checkpoint of this run, if there is one. With the optimizer's state, the run resumes."""
     if saved:  # a changed recipe is refused before any long wait for a tokenizer or data
@@ -45,7 +49,7 @@ def initial_model(
             return InitialModel(config, saved.tokenizer, saved.weights)
     if recipe.train.init_from:
         return _pretrained(recipe, recipe.train.init_from)
-    tokenizer = _make_tokenizer(recipe, sources, progress)
+    tokenizer = _make_tokenizer(recipe, sources, progress, is_vocab_size_exact)
     return InitialModel(recipe.model_config(tokenizer.size), tokenizer)
 
 
@@ -69,7 +73,9 @@ def _check_tokenizer(
         refuse_changes(recipe, saved, identify(recipe, saved.config, tokenizer))
 
 
-def _make_tokenizer(recipe: Recipe, sources: Sequence[Source], progress: Progress) -> Tokenizer:
+def _make_tokenizer(
+    recipe: Recipe, sources: Sequence[Source], progress: Progress, is_vocab_size_exact: bool = True
+) -> Tokenizer:
     section = recipe.tokenizer
     if section.path:
         return open_tokenizer(section.path)
@@ -78,7 +84,9 @@ def _make_tokenizer(recipe: Recipe, sources: Sequence[Source], progress: Progres
             if tokenizer := prepared_tokenizer(source):
                 return tokenizer
     if section.implied_kind == "sentencepiece":
-        return train_tokenizer(sources, section.vocab_size or DEFAULT_PIECES, progress)
+        return train_tokenizer(
+            sources, section.vocab_size or DEFAULT_PIECES, progress, is_exact=is_vocab_size_exact
+        )
     if section.implied_kind == "words":
         return word_tokenizer(section.words or ())
     return load_tokenizer(section.implied_kind)

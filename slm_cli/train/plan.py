@@ -1,8 +1,9 @@
 """Resolves a recipe, in one pass, into all that a run is made of: model, data and hyperparameters."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +12,13 @@ import numpy as np
 from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.native import Checkpoint
 from slm_cli.data.provenance import content_digests, describe_changes
-from slm_cli.data.sources import READING_VERSION, Source
+from slm_cli.data.sources import READING_VERSION, Sample, Source
 from slm_cli.data.training import Batch, DataSpec, TrainingData, training_data
 from slm_cli.progress import Progress, silent
-from slm_cli.recipe import Recipe
+from slm_cli.recipe import AUTO_PRESET, Recipe, TrainSection
 from slm_cli.settings import ConfigError
+from slm_cli.train.auto import AUTO_BASE, AutoChoices, choose_model
+from slm_cli.train.hardware import Hardware
 from slm_cli.train.hyperparameters import (
     Hyperparameters,
     choose_batch_size,
@@ -25,8 +28,15 @@ from slm_cli.train.hyperparameters import (
 )
 from slm_cli.train.identity import different_run, identify, refuse_changes, tokenizer_request
 from slm_cli.train.initial import initial_model
+from slm_cli.train.speed import tokens_per_second
 
 log = logging.getLogger(__name__)
+
+_START_SECONDS = {
+    "cpu": 4,
+    "mps": 4,
+    "cuda": 15,
+}  # to import torch, start the device and prepare a small text
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Plan:
     config: ModelConfig
     data: TrainingData
     hparams: Hyperparameters
+    auto: AutoChoices | None = None
 
     @property
     def epochs(self) -> float:
@@ -56,6 +67,8 @@ class Plan:
             "tokenizer_request": tokenizer_request(self.recipe),
             "tuning": self.hparams.to_stored(),
             "reading_version": data.spec.sources[0].version,
+            "auto": self.auto and asdict(self.auto),
+            "read_tokens": data.max_tokens if any(source.is_stream for source in data.spec.sources) else None,
             "data_decisions": data.decisions,
             "trained_on": [digest for pair in contents for digest in content_digests(*pair)],
         }
@@ -63,6 +76,8 @@ class Plan:
 
 def make_plan(
     recipe: Recipe,
+    hardware: Hardware,
+    ranks: int = 1,
     saved: Checkpoint | None = None,
     progress: Progress = silent,
     check_model: Callable[[ModelConfig], None] = lambda config: None,
@@ -70,41 +85,81 @@ def make_plan(
     """The plan, and the weights to start from unless they are random.
 
     `saved` is a checkpoint of this run, whose settings then hold. `check_model` is called before the data is
-    prepared, which for a long run takes hours itself.
+    prepared, which for a long run takes hours itself. For a new run with a budget in minutes, the steps are
+    a prediction, which `timing.fit_to_time` corrects.
     """
-    train, stored = recipe.train, saved.info if saved else {}
-    spec = data_spec(recipe, stored.get("reading_version", 1) if saved else READING_VERSION)
-    model = initial_model(recipe, spec.sources, saved, progress)
+    stored = saved.info if saved else {}
+    recipe, auto = resolve_auto(recipe, hardware, ranks, stored)
+    spec = data_spec(recipe, stored.get("reading_version", 1) if saved else READING_VERSION, auto)
+    model = initial_model(
+        recipe, spec.sources, saved, progress, is_vocab_size_exact=not (auto and auto.vocab_size)
+    )
     check_model(model.config)
 
-    resumed = (
-        Hyperparameters.from_stored({"dropout": saved.config.dropout} | stored["tuning"]) if saved else None
-    )
-    context = resumed.context if resumed else choose_context(recipe, model.config)
-    # Only to bound how much of a stream is read. A budget in epochs settles the batch once the data is known.
-    batch_size = resumed.batch_size if resumed else choose_batch_size(train, model.config, context)
-    budget = train.tokens or (train.steps or 0) * batch_size * context
+    if saved:
+        hparams = Hyperparameters.from_stored({"dropout": saved.config.dropout} | stored["tuning"])
+        train = _resumed_budget(recipe.train, hparams)
+        context, batch_size = hparams.context, hparams.batch_size
+    else:
+        train = predict_budget(recipe, model.config, hardware, ranks).train
+        context = choose_context(recipe, model.config)
+        batch_size = choose_batch_size(
+            train, model.config, context
+        )  # provisional, if the budget is in epochs
     data = training_data(
         spec,
         model.tokenizer,
         context,
-        max_tokens=budget + batch_size * context if budget else None,
+        max_tokens=_tokens_to_read(train, batch_size * context, stored),
         decisions=stored.get("data_decisions"),
         progress=progress,
     )
 
-    if saved and resumed:
+    if saved:
         identity = identify(recipe, model.config, data.tokenizer, data.digest)
         refuse_changes(recipe, saved, identity, lambda: describe_changes(recipe.out, spec))
-        hparams = _with_budget(recipe, resumed, count_steps(train, batch_size, context, len(data.train)))
+        hparams = _with_steps(recipe, hparams, count_steps(train, batch_size, context, len(data.train)))
     else:
-        hparams = choose_hyperparameters(recipe, model.config, context, data)
+        hparams = choose_hyperparameters(replace(recipe, train=train), model.config, context, data)
         if train.batch_tokens not in (None, hparams.batch_tokens):
             log.info("The batch is %d tokens, a whole number of sequences.", hparams.batch_tokens)
-    return Plan(recipe, replace(model.config, dropout=hparams.dropout), data, hparams), model.weights
+    return Plan(recipe, replace(model.config, dropout=hparams.dropout), data, hparams, auto), model.weights
 
 
-def data_spec(recipe: Recipe, version: int = READING_VERSION) -> DataSpec:
+def resolve_auto(
+    recipe: Recipe, hardware: Hardware, ranks: int, stored: Mapping[str, Any]
+) -> tuple[Recipe, AutoChoices | None]:
+    """A recipe whose preset is "auto" as an ordinary one. `stored` is the info of a run being resumed."""
+    if recipe.preset != AUTO_PRESET:
+        return recipe, None
+    if recipe.train.init_from or (stored and not stored.get("auto")):  # the model is given
+        return replace(recipe, preset=AUTO_BASE), None
+    if stored:
+        auto = AutoChoices(**stored["auto"])
+    else:
+        auto = choose_model(
+            recipe,
+            data_spec(recipe).sources,
+            lambda config: predict_budget(recipe, config, hardware, ranks).train.tokens or 0,
+        )
+    return auto.apply(recipe), auto
+
+
+def predict_budget(recipe: Recipe, config: ModelConfig, hardware: Hardware, ranks: int) -> Recipe:
+    """With `train.tokens` set to about what `train.minutes` allows, if that is the budget."""
+    train = recipe.train
+    if not train.minutes:
+        return recipe
+    context, seconds = choose_context(recipe, config), 60 * train.minutes
+    seconds = max(seconds - _START_SECONDS[hardware.device.type], seconds / 4)
+    batch_tokens = context
+    for _ in range(3):  # a GPU's speed depends on the batch, and the batch on the tokens
+        tokens = math.ceil(seconds * tokens_per_second(config, context, batch_tokens, hardware, ranks))
+        batch_tokens = context * choose_batch_size(replace(train, tokens=tokens), config, context)
+    return replace(recipe, train=replace(train, tokens=tokens))
+
+
+def data_spec(recipe: Recipe, version: int = READING_VERSION, auto: AutoChoices | None = None) -> DataSpec:
     section = recipe.data
     if not section.source:
         raise ConfigError(
@@ -114,19 +169,42 @@ def data_spec(recipe: Recipe, version: int = READING_VERSION) -> DataSpec:
     def source(location: str) -> Source:
         return Source(location, section.text_field, section.encoding, version, section.exclude)
 
+    sample = Sample(auto.data_share, auto.max_data_tokens) if auto and auto.max_data_tokens else None
     return DataSpec.of(
-        [source(location) for location in section.source],
+        [replace(source(location), sample=sample) for location in section.source],
         source(section.val_source) if section.val_source else None,
         val_fraction=section.val_fraction,
         weights=section.weights or None,
     )
 
 
-def _with_budget(recipe: Recipe, resumed: Hyperparameters, steps: int) -> Hyperparameters:
+def _resumed_budget(train: TrainSection, resumed: Hyperparameters) -> TrainSection:
+    """Minutes were turned into steps once. Other minutes give steps in proportion."""
+    if not train.minutes:
+        return train
+    if not resumed.minutes:
+        raise ConfigError(
+            "This run's budget is not in minutes. To extend it, set train.steps or train.tokens."
+        )
+    return replace(train, steps=round(resumed.steps * train.minutes / resumed.minutes))
+
+
+def _tokens_to_read(train: TrainSection, batch_tokens: int, stored: Mapping[str, Any]) -> int | None:
+    """How far to read a stream. None is to its end."""
+    if train.minutes and stored:  # as far as before, whatever the timing then gave
+        read, minutes = stored["read_tokens"], stored["tuning"]["minutes"]
+        return read and math.ceil(read * (train.minutes / minutes))
+    budget = train.tokens or (train.steps or 0) * batch_tokens
+    if train.minutes:
+        budget *= 2  # in case the device is faster than predicted
+    return budget + batch_tokens if budget else None
+
+
+def _with_steps(recipe: Recipe, resumed: Hyperparameters, steps: int) -> Hyperparameters:
     if steps < resumed.steps:
         raise different_run(recipe, [f"the budget: {resumed.steps:,} steps before, {steps:,} now"])
     if steps > resumed.steps:
         log.warning(
             "The budget grew from %d to %d steps, so the schedule is recomputed.", resumed.steps, steps
         )
-    return replace(resumed, steps=steps)
+    return replace(resumed, steps=steps, minutes=recipe.train.minutes)

@@ -5,6 +5,9 @@ from typing import NamedTuple
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import count_parameters
 
+_TIME_CONSTANTS_PER_EPOCH = 0.8
+_MAX_DECAY_PER_STEP = 0.06  # any more, and the weights forget before they have seen enough to learn from
+
 
 class Regularisation(NamedTuple):
     """The defaults are those for a single epoch, in which nothing can be memorised."""
@@ -18,10 +21,11 @@ class Regularisation(NamedTuple):
 def choose_regularisation(
     config: ModelConfig, data_tokens: int, epochs: float, lr: float, steps: int
 ) -> Regularisation:
-    """Decay is set by its time constant: the weights should forget what they saw about one epoch ago."""
-    single = Regularisation()
+    """Weight decay is set by its time constant, 1 / (lr × decay) steps, which should be about one epoch."""
+    single_epoch = Regularisation()
     if epochs <= 1.5:
-        return single
+        return single_epoch
+    # A model with fewer parameters than the data has tokens can memorise only part of it.
     capacity = min(1.0, count_parameters(config) / data_tokens) ** 0.5
-    decay = capacity * (epochs - 1) / (lr * steps)
-    return Regularisation(single.weight_decay + decay, decay / 2, 0.0, 0.15)
+    decay = min(_TIME_CONSTANTS_PER_EPOCH * capacity * (epochs - 1) / steps, _MAX_DECAY_PER_STEP) / lr
+    return Regularisation(single_epoch.weight_decay + decay, decay, 0.0, 0.15)

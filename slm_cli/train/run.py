@@ -1,9 +1,10 @@
 """Puts a run together: folder, plan, model, optimizer and trainer."""
 
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,10 +12,6 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import tensor_table
 from slm_cli.checkpoint.native import Checkpoint
 from slm_cli.data.provenance import write_provenance
-from slm_cli.decode.chat import Conversation
-from slm_cli.decode.engine import Engine
-from slm_cli.decode.settings import Sampling
-from slm_cli.decode.torch_backend import TorchBackend
 from slm_cli.errors import SlmError
 from slm_cli.model.transformer import Transformer
 from slm_cli.recipe import Recipe
@@ -29,14 +26,14 @@ from slm_cli.train.estimate import estimate_plan, estimate_recipe, warn_if_long
 from slm_cli.train.execution import Execution, choose_execution
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.graph import GraphedStep
-from slm_cli.train.metrics import Metrics, read_rows
+from slm_cli.train.metrics import Metrics, Row, read_rows
 from slm_cli.train.optim import Optimizer
 from slm_cli.train.plan import Plan, make_plan
+from slm_cli.train.sample import closing_sample
 from slm_cli.train.step import TrainStep
 from slm_cli.train.tasks import LanguageModelling
+from slm_cli.train.timing import fit_to_time
 from slm_cli.train.trainer import Trainer
-
-_SAMPLE_TOKENS = 120
 
 
 def train(
@@ -44,16 +41,21 @@ def train(
     device: str = "auto",
     callbacks: Sequence[Callback] = (),
     stop: threading.Event | None = None,
+    started: float | None = None,
 ) -> TrainResult:
     """Start, resume or confirm the run in `recipe.out`. Setting `stop` ends it after the step, saved.
 
+    A budget in minutes counts from `started`, which is a `time.time()`, or else from this call.
     torch's random state and number of threads are as they were when this returns.
     """
-    folder = RunFolder(recipe.out)
+    folder, started = RunFolder(recipe.out), started or time.time()
     with memory.reporting_memory(), join_world(device) as world, ExitStack() as stack:
         if world.is_main:
             stack.enter_context(folder.owned())
         hardware = hw.find_hardware(world.device, recipe.train.precision)
+        hardware = replace(
+            hardware, peak_flops=world.broadcast(hardware.peak_flops)
+        )  # so that all plan alike
         stack.enter_context(hw.restoring_generators(world.device))
 
         latest, best = folder.last_save(), folder.best_save()
@@ -61,16 +63,10 @@ def train(
         state = TrainState.from_stored(latest.info) if latest else TrainState()
         state.best_val_loss = best.info["val_loss"] if best else None
         _check_agreement(world, plan, state)
-        result = partial(
-            TrainResult,
-            steps=plan.hparams.steps,
-            is_held_out=plan.data.is_held_out,
-            is_chat=plan.data.is_chat,
-        )
         if latest and state.step == plan.hparams.steps:
             if world.is_main:
                 folder.repair(latest, has_best=best is not None)
-            return result(step=state.step, rows=read_rows(folder.metrics, state.step)[0], trained=False)
+            return replace(_result(plan, state, read_rows(folder.metrics, state.step)[0]), trained=False)
 
         execution = choose_execution(plan, hardware, world.size, latest.info if latest else None)
         if execution.is_compiled:
@@ -80,6 +76,8 @@ def train(
             train_step.optimizer.load_state_dict(latest.state)
         if world.size > 1:
             train_step.parallelize(plan.batch(1))
+        if plan.hparams.minutes and not (latest or best):
+            plan = fit_to_time(plan, train_step, started)
 
         average = None
         if plan.hparams.average:
@@ -111,8 +109,8 @@ def train(
 
         model = train_step.model
         del train_step, average  # frees the optimizer's state for the sample
-        sample = _sample(plan, model) if world.is_main and state.step == plan.hparams.steps else None
-        return result(step=state.step, rows=metrics.rows if metrics else [], sample=sample)
+        sample = closing_sample(plan, model) if world.is_main and state.step == plan.hparams.steps else None
+        return replace(_result(plan, state, metrics.rows if metrics else []), sample=sample)
 
 
 def make_train_step(
@@ -162,10 +160,10 @@ def _plan(
 
     def check_model(config: ModelConfig) -> None:
         memory.check_fits(config, hardware)
-        if not latest:
+        if not latest and not recipe.train.minutes:
             warn_if_long(estimate_recipe(recipe, config, hardware, world.size))
 
-    plan, weights = make_plan(recipe, latest or best, progress, check_model)
+    plan, weights = make_plan(recipe, hardware, world.size, latest or best, progress, check_model)
     if not (latest or recipe.train.steps or recipe.train.tokens):  # epochs have a length only now
         warn_if_long(estimate_plan(plan, hardware, world.size))
     plan.data.tokenizer.encode(recipe.log.prompt)  # a word that it lacks is refused now, not at the end
@@ -182,16 +180,5 @@ def _check_agreement(world: World, plan: Plan, state: TrainState) -> None:
         )
 
 
-def _sample(plan: Plan, trained: Transformer) -> str:
-    """Some text from the final weights, in a model of its own so that nothing is compiled again."""
-    prompt, tokenizer = plan.recipe.log.prompt, plan.data.tokenizer
-    model = Transformer.from_weights(plan.config, trained.weights(), trained.head_weight.device)
-    engine = Engine(TorchBackend(model), tokenizer)
-    sampling = Sampling(
-        max_new_tokens=min(_SAMPLE_TOKENS, 2 * plan.config.block_size), seed=plan.hparams.seed
-    )
-    if not plan.data.is_chat:
-        return prompt + engine.generate([prompt], sampling)[0].text
-    conversation = Conversation(engine, [{"role": "user", "content": prompt or "Hello!"}])
-    list(conversation.reply(sampling))
-    return "\n".join(f"{message['role']}: {message['content']}" for message in conversation.messages)
+def _result(plan: Plan, state: TrainState, rows: list[Row]) -> TrainResult:
+    return TrainResult(state.step, plan.hparams.steps, rows, plan.data.is_held_out, plan.data.is_chat)

@@ -69,11 +69,13 @@ class TrainStep:
         """Before the first real step, for the same batch and optimizer."""
         self.optimizer.hparams = hparams
 
-    def rehearse(self, batch: Batch) -> None:
-        """Do all the work of a step, and wait for it, but change nothing: no loss is below -inf."""
+    def rehearse(self, batch: Batch, steps: int = 1) -> None:
+        """Do all the work of some steps, and wait for it, but change nothing: no loss is below -inf."""
         loss_scale = self.optimizer.loss_scale.clone()
-        self(1, batch, -math.inf).item()
-        self.optimizer.loss_scale.copy_(loss_scale)  # a skipped step halves it
+        for _ in range(steps):
+            loss = self(1, batch, -math.inf)
+            self.optimizer.loss_scale.copy_(loss_scale)  # a skipped step halves it
+        loss.item()
 
     def __call__(self, step: int, batch: Batch, max_loss: float) -> Tensor:
         """Train on `batch`. Returns its mean loss on the device, or NaN if the step had to be skipped."""

@@ -15,6 +15,7 @@ from slm_cli.errors import SlmError
 from slm_cli.train.averaging import WeightAverage
 from slm_cli.train.callback import Callback
 from slm_cli.train.checkpointing import Best, Checkpointer, TrainState
+from slm_cli.train.hyperparameters import validation_interval
 from slm_cli.train.metrics import Metrics, Row
 from slm_cli.train.plan import Plan
 from slm_cli.train.step import TrainStep
@@ -46,7 +47,7 @@ class Trainer:
 
         settings, steps = plan.recipe.train, plan.hparams.steps
         self.log_every = settings.log_every or min(max(steps // 50, 1), 20)
-        self.eval_every = settings.eval_every or min(max(math.ceil(steps / 5), 20), 500)
+        self.eval_every = validation_interval(settings, steps)
         self.save_every = settings.save_every or self.eval_every
 
         self._pending_losses: list[Tensor] = []  # still on the device

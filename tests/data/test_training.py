@@ -153,7 +153,7 @@ def test_rows_without_a_reply_in_reach_are_skipped_and_counted(data):
         "1 cut to the context",
     ):
         assert remark in split.summary
-    with pytest.raises(SlmError, match="3 conversations without a reply"):
+    with pytest.raises(SlmError, match="3 without a reply skipped"):
         data(rows[:3])
     with pytest.raises(SlmError, match="no reply starts within 32 tokens"):
         data(rows[:4], 32)
