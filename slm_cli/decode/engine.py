@@ -138,28 +138,38 @@ class Engine:
             self._scheduler.mark_read(client)
             return bool(client.events)
 
-        if client.entries:
-            with self._locked(unless=has_events) as is_held:
-                if is_held and not has_events():
+        if client.entries and (lock := self._acquire(unless=has_events)):
+            try:
+                if not has_events():
                     self._scheduler.step()
+            finally:
+                lock.release()
         return client.take_events()
 
-    @contextmanager
-    def _locked(self, unless: Callable[[], bool] = lambda: False) -> Iterator[bool]:
-        """Sole use of the scheduler. Yields False if `unless` came true while it was waiting."""
+    def _acquire(self, unless: Callable[[], bool] = lambda: False) -> "_StepLock | None":
+        """Sole use of the scheduler, or None if `unless` came true while another thread had it."""
         pid = os.getpid()
         lock = self._locks.get(pid) or self._locks.setdefault(pid, _StepLock())
-        is_nested = lock.is_mine()
-        try:
-            lock.acquire(unless)
-            if self._pid != pid and lock.is_mine():  # forked, perhaps while another thread was in a step
+        if not lock.acquire(unless):
+            return None
+        if self._pid != pid:  # forked, perhaps while another thread was in a step
+            try:
                 self._scheduler.preempt_all()
                 self.backend.reset()
-                self._pid = pid
-            yield lock.is_mine()
-        finally:
-            if lock.is_mine() and not is_nested:
+            except BaseException:
                 lock.release()
+                raise
+            self._pid = pid
+        return lock
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        lock = self._acquire()
+        assert lock
+        try:
+            yield
+        finally:
+            lock.release()
 
     def _fit(self, prompts: Iterable[str | Prompt]) -> list[Prompt]:
         """Encode prompts and cut them to the context, keeping their ends."""
@@ -185,29 +195,32 @@ class Engine:
 
 
 class _StepLock:
-    """A lock whose waiters can leave early.
+    """A re-entrant lock whose waiters can leave early.
 
     A thread whose events arrive from another thread's step takes them at once, instead of queueing to run a
     step of its own.
     """
 
     def __init__(self) -> None:
-        self._mutex = threading.Lock()
-        self._released = threading.Condition(self._mutex)
-        self._owner: int | None = None
+        self._lock, self._released = threading.RLock(), threading.Condition()
+        self._waiters = 0
 
-    def is_mine(self) -> bool:
-        return self._owner == threading.get_ident()
-
-    def acquire(self, unless: Callable[[], bool]) -> None:
-        with self._mutex:
-            while not (unless() or self.is_mine()):
-                if self._owner is None:
-                    self._owner = threading.get_ident()
-                    return
-                self._released.wait()
+    def acquire(self, unless: Callable[[], bool]) -> bool:
+        if self._lock.acquire(blocking=False):
+            return True
+        with self._released:
+            self._waiters += 1  # before trying again, so that no release can go unnoticed
+            try:
+                while not unless():
+                    if self._lock.acquire(blocking=False):
+                        return True
+                    self._released.wait()
+                return False
+            finally:
+                self._waiters -= 1
 
     def release(self) -> None:
-        with self._mutex:
-            self._owner = None
-            self._released.notify_all()
+        self._lock.release()
+        if self._waiters:
+            with self._released:
+                self._released.notify_all()

@@ -36,9 +36,10 @@ _MIN_PREFILL_ROWS, _MAX_PREFILL_ROWS = 16, 256
 _KERNEL_PREFILL_WORK = 10**11
 _CHECK_DEPTH = 300  # enough past for several splits of attention
 
-# Errors against torch in fp32, relative to the spread of the values: over a whole pass, and in any one row.
-# They lie far above bf16's rounding, and far below what a stale or misplaced input gives.
-_TOLERANCE, _ROW_TOLERANCE = 0.1, 0.4
+# The error allowed against torch in fp32, relative to the spread of the values. A stale or misplaced input
+# gives about 1. Torch's own bf16 pass, which rounds more than the kernels do, gives up to 0.02 and 0.1 on
+# SmolLM2 and GPT-2, and 2.5 times as much in its worst row.
+_CACHE_TOLERANCE, _LOGITS_TOLERANCE, _WORST_ROW_FACTOR = 0.1, 0.2, 2.5
 
 
 class _Shape(NamedTuple):
@@ -250,9 +251,11 @@ class TritonBackend(GraphBackend):
         for part in self.cache[-1]:
             part[slots, :, positions] = 0
         results = self._replay(shape, spans)
-        _compare("keys and values", cached(), expected_cache)
+        strictness = 10 if self.dtype == torch.float32 else 1
+        _compare("keys and values", cached(), expected_cache, _CACHE_TOLERANCE / strictness)
         if len(expected_logits):
-            _compare("logits", self._pass(shape)[0].buffers["logits"][: len(spans)], expected_logits)
+            logits = self._pass(shape)[0].buffers["logits"][: len(spans)]
+            _compare("logits", logits, expected_logits, _LOGITS_TOLERANCE / strictness)
         self._checked.add(shape)
         return results
 
@@ -279,11 +282,12 @@ class TritonBackend(GraphBackend):
                 raise KernelMismatch("their sampler differs from the host's")
 
 
-def _compare(what: str, found: Tensor, expected: Tensor) -> None:
+def _compare(what: str, found: Tensor, expected: Tensor, tolerance: float) -> None:
     errors = (found.float() - expected.float()).var(1, correction=0)
     spreads = expected.float().var(1, correction=0) + 1e-12
     ratios = errors / spreads
-    if not (ratios.mean().sqrt() <= _TOLERANCE and ratios.max().sqrt() <= _ROW_TOLERANCE):  # NaN fails too
+    overall, worst = ratios.mean().sqrt(), ratios.max().sqrt()
+    if not (overall <= tolerance and worst <= _WORST_ROW_FACTOR * tolerance):  # NaN fails too
         raise KernelMismatch(f"their {what} differ from torch's")
 
 

@@ -144,7 +144,7 @@ def test_the_rule_for_dependent_launch_holds_and_no_access_strays(rows, decoding
     eager = TorchBackend(model)
     eager.reserve(2, 40)
     forward = passes(model, rows, decoding, eager, launch.Gpu(90, 227 << 10))
-    forward.load([(5, 39, 1), (6, 2, 0)] if decoding else [(5, 37, 1), (6, 38, 1), (7, 39, 1)])
+    forward.load([(5, 39, 1), (6, 2, 0)] if decoding else [(5, 39, 1), (6, 0, 0), (7, 1, 0)])
     early, written, touched, state = set(), set(), [], {}
 
     def watch(name, addresses, mask_at):
