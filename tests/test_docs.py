@@ -30,6 +30,7 @@ def test_the_examples_run(name, tmp_path, monkeypatch, slm):
     slm("train", "tiny", "--data=corpus.txt", "--out=runs/demo", "--set=train.steps=5")
     for language, code in blocks(name):
         small = re.sub(r"slm train quickstart\b", r"\g<0> --set train.steps=3", code)
+        small = re.sub(r"(?m)--minutes 5(?!.*--dry-run)", "--minutes 0.01", small)
         runner = ["bash", "-eo", "pipefail"] if language == "sh" else [sys.executable]
         done = subprocess.run([*runner, "-c", small], capture_output=True, text=True)
         assert done.returncode == 0, f"{code}\n{done.stderr}"
