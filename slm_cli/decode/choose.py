@@ -138,7 +138,7 @@ def _choose(options: BackendOptions, config: ModelConfig) -> BackendName:
 def _unsupported(name: BackendName, config: ModelConfig) -> str | None:
     try:
         return _backend_class(name).unsupported(config)
-    except ImportError as error:
+    except Exception as error:  # a release of Triton that does not suit can fail in any way
         if name != "triton":  # the one that is optional: torch brings it only on Linux
             raise
         return f"Triton cannot be imported ({error})"

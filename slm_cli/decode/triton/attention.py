@@ -85,11 +85,13 @@ def _attend(
     H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
     BLOCK_T: tl.constexpr, SPLITS: tl.constexpr, WRITE_KV: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """The queries on one KV head of one row, over every SPLITS-th block of its past.
+    """Up to BLOCK_Q queries on one KV head of one row, over every SPLITS-th block of its past.
 
     Split 0 also attends to the new token itself and, with WRITE_KV, caches it.
     """
-    row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    row, split = tl.program_id(0), tl.program_id(2)
+    Q_TILES: tl.constexpr = (H // KV + BLOCK_Q - 1) // BLOCK_Q
+    head, q_tile = tl.program_id(1) // Q_TILES, tl.program_id(1) % Q_TILES
     position = tl.load(inputs + row * INPUT_COLUMNS + POSITION)
     slot = tl.load(inputs + row * INPUT_COLUMNS + SLOT)
     cache = (tl.maximum(slot, 0) * KV + head).to(tl.int64) * length * D
@@ -105,12 +107,12 @@ def _attend(
     wait_for_input(PDL)
 
     qkv += row * (H + 2 * KV) * D
-    member = tl.arange(0, BLOCK_Q)[:, None]
+    member = q_tile * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None]
     q_head, real = head * (H // KV) + member, member < H // KV
     q = _norm_and_rotate(qkv + q_head * D, real, q_gain, cos, sin, eps, D, BLOCK_D) * scale
     new_k, new_v = _new_key_and_value(qkv, head, k_gain, cos, sin, eps, H, KV, D, BLOCK_D)
     if WRITE_KV:  # noqa: SIM102 (this test is made while compiling, and the next while running)
-        if (split == 0) & (slot >= 0):
+        if (split == 0) & (q_tile == 0) & (slot >= 0):
             tl.store(keys + position * D + d, new_k, d < D)
             tl.store(values + position * D + d, new_v, d < D)
 
@@ -181,14 +183,14 @@ class Attention:
         config, splits, pdl = self._config, self._splits, self._gpu.has_pdl
         rows, length = len(self._inputs), keys.shape[2]
         block_d = max(_MIN_DOT, triton.next_power_of_2(config.head_dim))
-        block_q = max(_MIN_DOT, triton.next_power_of_2(config.n_head // config.n_kv_head))
+        q_tiles = triton.cdiv(config.n_head // config.n_kv_head, _MIN_DOT)
         sizes = config.n_head, config.n_kv_head, config.head_dim, block_d
         operands = self._inputs, self._qkv, keys, values, self._rope_table
         attend = Launch(
-            _attend, (rows, config.n_kv_head, splits), *operands, q_gain, k_gain,
+            _attend, (rows, config.n_kv_head * q_tiles, splits), *operands, q_gain, k_gain,
             self._partials if splits > 1 else self._out, self._log_totals,
             config.norm_eps, length, step.scale, step.window,
-            *sizes, block_q, self._key_block(block_d, keys.dtype), splits, self._decoding,
+            *sizes, _MIN_DOT, self._key_block(block_d, keys.dtype), splits, self._decoding,
             pdl=pdl and self._decoding,
         )  # fmt: skip
         if not self._decoding:

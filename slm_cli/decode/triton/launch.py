@@ -56,6 +56,7 @@ class Launch:
         self, kernel: Any, grid: tuple[int, ...], *args: object, pdl: bool | None = None, **options: object
     ) -> None:
         self.kernel, self.grid, self.args, self.options = kernel, grid, args, options
+        options["enable_fp_fusion"] = True  # the default until Triton 3.10, which 3.9 warns of
         if pdl is not None:  # one switch sets both the launch attribute and the wait, so they cannot differ
             options["PDL"] = pdl
             if pdl:

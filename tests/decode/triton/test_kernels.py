@@ -100,7 +100,7 @@ def test_generated_configs_match_torch(config, rows, half):
     [
         ("smolgpt", {"n_layer": 2, "head_dim": 6}),
         ("cyberslm", {"bias": True, "n_embd": 136, "head_dim": 20}),
-        ("gpt2", {"head_dim": 17, "qk_norm": True}),
+        ("gpt2", {"head_dim": 17, "qk_norm": True, "n_head": 36}),
         ("minigpt", {"norm_bias": False, "n_embd": 136, "head_dim": 2}),
     ],
 )
