@@ -8,7 +8,7 @@ import typer
 from slm_cli.cli.options import Encoding, Json, TextField, TokenizerName
 from slm_cli.cli.output import notice, print_json, printable, progress_bar
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.files import atomic, user_path
+from slm_cli.files import atomic, cache_dir, user_path
 from slm_cli.numbers import parse_count
 
 if TYPE_CHECKING:
@@ -57,11 +57,13 @@ def prepare(
     vocabulary = _tokenizer(tokenizer, source)
     with progress_bar() as progress:
         corpus = prepare(source, vocabulary, out=out, max_tokens=limit, progress=progress)
+        if limit and not out and len(corpus.head(limit)) < len(corpus):
+            if source.is_stream:  # fetching less of it again would help nobody
+                notice(f"The cache holds more than {limit:,} tokens of {source}. For so many, add --out.")
+            else:
+                out = cache_dir() / "data" / f"{corpus.digest}-{limit}"
+                corpus = prepare(source, vocabulary, out=out, max_tokens=limit, progress=progress)
     folder = str(out or corpus.folder or source)
-    if limit and not out and not corpus.has_sequences and len(corpus) > limit:
-        notice(
-            f"{folder} was there already, with more than {limit:,} tokens. For exactly so many, add --out."
-        )
     if not as_json:
         validation = f"; for validation, {corpus.held_out.summary}" if corpus.held_out else ""
         print(printable(f"{folder}: {corpus.summary}{validation}"))

@@ -62,6 +62,12 @@ def split_texts(corpora: Sequence[Corpus], wanted: Sequence[Wanted], given: Sequ
         if is_disjoint and _mostly_repeats(chunker, list(filter(None, split.held_out)), trained_lines):
             cut = chunker.lines  # each line is an example of its own, and examples recur
             split, banned = _draw_texts(cut, samples, wanted, given)
+        elif is_disjoint and given:
+            for index, sample in enumerate(samples):
+                if split.copies[index] and sample.is_complete:
+                    train = _without_whole_copies(chunker, sample, banned, given)
+                    split.copies[index] += len(split.train[index]) - len(train)
+                    split.train[index] = train
         split = split._replace(is_disjoint=is_disjoint)
     for index, (corpus, sample) in enumerate(zip(corpora, samples, strict=True)):
         if len(corpus) > len(sample):
@@ -92,6 +98,22 @@ def _draw_texts(
     return split, banned
 
 
+def _without_whole_copies(
+    chunker: Chunker, corpus: Corpus, banned: Hashes, given: Sequence[Corpus]
+) -> Corpus:
+    """`corpus` without the banned passages, nor the lines next to them that the given texts also have.
+
+    A text that was copied out of the corpus starts and ends in the middle of the corpus's passages.
+    """
+    passages, lines = chunker.passages(corpus), chunker.lines(corpus)
+    passage_of_line = np.searchsorted(passages.bounds, lines.bounds[:-1], side="right") - 1
+    is_banned = np.isin(passages.hashes, banned)[passage_of_line]
+    given_lines = np.concatenate([chunker.lines(text).hashes for text in given])
+    is_copy = is_banned | np.isin(lines.hashes, given_lines)
+    run_of_line = np.cumsum(~is_copy)
+    return corpus.select(lines.ranges(~(is_copy & np.isin(run_of_line, run_of_line[is_banned]))))
+
+
 def _passage_length(held_tokens: int) -> int:
     """Dozens of passages make a fair sample, and long ones give the model context. A power of two."""
     length = min(max(held_tokens // 32, _SHORT_PASSAGE), _LONG_PASSAGE, max(held_tokens // 8, 16))
@@ -103,8 +125,7 @@ def _head(corpus: Corpus, tokens: int | None) -> Corpus:
 
 
 def _whole_passages(cut: Callable[[Corpus], Passages], corpus: Corpus) -> Passages:
-    """Where reading stopped early, the last passage is only the start of one."""
-    return cut(corpus) if corpus.is_complete else cut(corpus).without_last()
+    return cut(corpus) if corpus.is_complete else cut(corpus).without_end()
 
 
 def _mostly_repeats(chunker: Chunker, corpora: Sequence[Corpus], trained_lines: Hashes) -> bool:

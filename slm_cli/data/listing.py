@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ BINARY_ENDINGS = frozenset(
 LITTER = frozenset({"__pycache__", "__MACOSX", "desktop.ini", "Thumbs.db"})
 DATASET_PAPERS = frozenset({"readme", "license", "licence", "dataset_info", "dataset_infos"})
 _OUTPUT_MARKS = (MANIFEST, "metrics.jsonl", ".slm-run")
+_TRAIN_WORD = re.compile("train(ing)?(set|data)?(?![a-z])", re.IGNORECASE)  # unlike pretrained_model.bin
+_TRAINER_FILES = ("training_args.bin", "training_state.bin")
 
 REASONS = {
     "test": "for testing",
@@ -55,7 +58,7 @@ def list_files(root: Path, entries: Sequence[Path], exclude: Sequence[str]) -> L
     kept = set(data)
     listing.left_out["not_data"] += [path for path in found if path not in kept]
     listing.train, listing.validation, listing.test = name_splits(root, data, ROW_ENDINGS)
-    named_train = [path for path in listing.train if is_token_file(path) and "train" in path.name.lower()]
+    named_train = [path for path in listing.train if is_token_file(path) and _TRAIN_WORD.search(path.name)]
     if named_train:  # other token files beside these are usually the whole corpus, before it was split
         listing.left_out["not_data"] += sorted(set(listing.train) - set(named_train))
         listing.train = named_train
@@ -158,8 +161,8 @@ def _absolute(path: Path) -> str:
 
 def _token_files(files: list[Path]) -> list[Path]:
     """The .bin files, if they are the data and what lies beside them only made or describes them."""
-    candidates = [path for path in files if is_token_file(path) and path.name != "training_args.bin"]
-    if not candidates or any("train" in path.name.lower() for path in candidates):
+    candidates = [path for path in files if is_token_file(path) and path.name not in _TRAINER_FILES]
+    if not candidates or any(_TRAIN_WORD.search(path.name) for path in candidates):
         return candidates
     companions = {"prepare.py", "tokenizer.json", *(f"{path.stem}.json" for path in candidates)}
     has_text = any(

@@ -16,6 +16,7 @@ Hashes = NDArray[np.uint64]
 Int64s = NDArray[np.int64]
 
 _WHOLE_DOCUMENT = 4  # a document of up to this many typical passages stays in one piece
+_WINDOW = 16  # so many tokens decide whether a long line is cut before them
 _BASE = 0x9E3779B97F4A7C15  # of the polynomial hash; odd, so it has an inverse modulo 2**64
 
 
@@ -29,8 +30,10 @@ class Passages(NamedTuple):
     def lengths(self) -> Int64s:
         return np.diff(self.bounds)
 
-    def without_last(self) -> "Passages":
-        return Passages(self.bounds[:-1], self.hashes[:-1])
+    def without_end(self) -> "Passages":
+        """Of a text that goes on: its last passage is unfinished, and may even start elsewhere."""
+        count = max(len(self.hashes) - 2, 0)
+        return Passages(self.bounds[: count + 1], self.hashes[:count])
 
     def ranges(self, chosen: NDArray[np.bool_]) -> list[tuple[int, int]]:
         """The tokens of the chosen passages, with neighbours joined."""
@@ -64,10 +67,11 @@ class Chunker:
         while offset < len(corpus):
             ids = corpus.read(offset, offset + BLOCK_TOKENS)
             starts, hashes, opens_document = self._cut_block(ids, inside_document, by_line)
-            used = len(ids)
-            if offset + used < len(corpus) and len(starts) > 1:  # the last may go on in the next block
-                used, starts, hashes = int(starts[-1]), starts[:-1], hashes[:-1]
-            inside_document = used == len(ids) or not opens_document[-1]
+            used, inside_document = len(ids), True
+            if offset + used < len(corpus) and len(starts) > 1:  # the last two may change with what follows
+                kept = max(len(starts) - 2, 1)
+                used, inside_document = int(starts[kept]), not opens_document[kept]
+                starts, hashes = starts[:kept], hashes[:kept]
             all_starts.append(offset + starts)
             all_hashes.append(hashes)
             offset += used
@@ -79,10 +83,11 @@ class Chunker:
     ) -> tuple[Int64s, Hashes, NDArray[np.bool_]]:
         """Where passages start, their hashes, and which of them open a document."""
         documents = self._document_starts(ids)
-        lines = self._line_starts(ids, documents)
+        terms = self._terms(ids)
+        lines = self._with_long_lines_cut(self._line_starts(ids, documents), terms)
         opens_document = np.zeros(len(lines), bool)
         opens_document[np.searchsorted(lines, documents)] = True
-        line_sums = self._sums(ids, lines)
+        line_sums = np.add.reduceat(terms, lines)
         line_hashes = self._hashes(line_sums, lines)
         if by_line:
             return lines, line_hashes, opens_document
@@ -104,22 +109,29 @@ class Chunker:
         return np.concatenate([[0], found[(found > 0) & (found < len(ids))]])
 
     def _line_starts(self, ids: Ids, documents: Int64s) -> Int64s:
-        """A line longer than a passage is cut into equal pieces."""
         is_start = np.empty(len(ids), bool)
         is_start[1:] = self._ends_line.take(ids[:-1])
         if self._boundary_width:  # an end token stays with the line before it
             is_start[documents[1:] - 1] = False
         is_start[documents] = True
-        starts = np.flatnonzero(is_start)
-        lengths = np.diff(starts, append=len(ids))
-        if lengths.max() <= self.length:
-            return starts
-        pieces = (lengths + self.length - 1) // self.length
-        number_in_line = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
-        return np.repeat(starts, pieces) + number_in_line * self.length
+        return np.flatnonzero(is_start)
 
-    def _sums(self, ids: Ids, starts: Int64s) -> Hashes:
-        """For each piece, the sum of id × BASE ** position, modulo 2**64. Neighbours' sums add up."""
+    def _with_long_lines_cut(self, starts: Int64s, terms: Hashes) -> Int64s:
+        """Wherever a passage's length of a line is left, a rolling hash may cut it.
+
+        Cuts at fixed distances would fall differently in a copy that starts a few words later.
+        """
+        spare = np.diff(starts, append=len(terms)) - max(self.length, _WINDOW)
+        firsts, counts = starts[spare > 0] + 1, spare[spare > 0]
+        if not len(firsts):
+            return starts
+        places = np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+        totals = np.cumsum(terms)
+        hashes = self._hashes(totals[places + _WINDOW - 1] - totals[places - 1], places)
+        return np.union1d(starts, places[hashes % np.uint64(self.length) == 0])
+
+    def _terms(self, ids: Ids) -> Hashes:
+        """Each id × BASE ** position, modulo 2**64. The sums of neighbouring pieces add up."""
         if len(ids) > len(self._powers):
             self._powers = _powers(_BASE, len(ids))
             self._inverse_powers = _powers(pow(_BASE, -1, 2**64), len(ids))
@@ -127,7 +139,7 @@ class Chunker:
         zero = np.uint64(2**32 if self._boundary is None else self._boundary)
         terms = np.subtract(ids, zero, dtype=np.uint64, casting="unsafe")
         terms *= self._powers[: len(ids)]
-        return np.add.reduceat(terms, starts)
+        return terms
 
     def _hashes(self, sums: Hashes, starts: Int64s) -> Hashes:
         """Shift each sum to position 0, then mix its bits with SplitMix64's finaliser."""

@@ -27,8 +27,7 @@ from slm_cli.data.corpus import (
 )
 from slm_cli.data.documents import REMARKS, open_reader
 from slm_cli.data.encoding import write_arrays
-from slm_cli.data.listing import MANIFEST, ROW_ENDINGS
-from slm_cli.data.rows import ending
+from slm_cli.data.listing import MANIFEST
 from slm_cli.data.sources import Source, hash_values
 from slm_cli.data.token_files import copy_token_files, open_token_files, token_files_tokenizer
 from slm_cli.data.version1.cache import cache_key as version1_key
@@ -87,20 +86,22 @@ def prepared_tokenizer(source: Source) -> Tokenizer | None:
 
 def check_files(source: Source) -> None:
     """Name every unreadable file of a folder at once, before the long work of tokenising begins."""
-    if len(source.files) < 2 or source.is_token_files or source.version == 1:
+    parts = [part for part in (source, source.validation) if part]
+    total = sum(len(part.files) for part in parts)
+    if total < 2 or source.is_token_files or source.version == 1:
         return
     problems = {}
-    for path, state in source.file_states().items():
-        if state.is_ascii and ending(path) not in ROW_ENDINGS:
-            continue
-        try:
-            _try_reading(source, path, decode=not state.is_ascii)
-        except SlmError as error:
-            problems[path] = str(error)
+    for part in parts:
+        for path, state in part.file_states().items():
+            try:
+                if not state.is_ascii or part.open(path).format != "text":
+                    _try_reading(part, path, decode=not state.is_ascii)
+            except SlmError as error:
+                problems[path] = str(error)
     if problems:
         causes = "".join(f"\n  {problem}" for problem in problems.values())
-        count = f"{len(problems):,} of the {len(source.files):,} files in {source}"
-        if len(problems) == len(source.files):
+        count = f"{len(problems):,} of the {total:,} files in {source}"
+        if len(problems) == total:
             raise SlmError(f"{count} cannot be read:{causes}")
         raise SlmError(
             f"{count} cannot be read:{causes}\n"
@@ -182,6 +183,11 @@ def _write(
         skipped = [words.format(reader.counts[key]) for key, words in REMARKS.items() if reader.counts[key]]
         causes = f" ({'; '.join(skipped)})" if skipped else ""
         raise SlmError(f"{name} holds nothing to learn from: found 0 tokens{causes}. Give other data.")
+    if validation and open_folder(folder / VALIDATION).corpus.is_chat != bool(reader.is_chat):
+        raise SlmError(
+            f"Only one of {source.files[0]} and {validation.files[0]} holds conversations. Give two of a "
+            f"kind, or leave the validation files out with {source.exclude_options(validation.files)}."
+        )
     if source.version > 1 and (unknown := _count_unknown(folder / TOKENS, source, tokenizer)):
         reader.counts["unknown"] = unknown
     if reader.is_chat:

@@ -203,7 +203,7 @@ class Source:
     def exclude_options(self, paths: list[Path]) -> str:
         """The options that leave out exactly `paths`, ready to paste."""
         unwanted = set(paths)
-        wanted_suffixes = {path.suffix for path in self.files if path not in unwanted}
+        wanted_suffixes = {path.suffix for path in {*self.files, *self.listing.validation} - unwanted}
         globs = (
             f"*{path.suffix}"
             if path.suffix[1:].isalnum() and path.suffix not in wanted_suffixes and len(paths) > 1

@@ -299,6 +299,8 @@ def _summary(
         remarks = [corpus.summary, *part.remarks]
         if spec.val_source and corpus.held_out:
             remarks.append("its own validation files are left out")
+        if spec.val_fraction is not None and (spec.val_source or corpus.held_out):
+            remarks.append("data.val_fraction does not apply")
         if part.val:
             origin = f" in {spec.val_source}" if spec.val_source else ""
             origin = origin or (" in its validation files" if corpus.held_out else "")

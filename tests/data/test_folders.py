@@ -51,17 +51,18 @@ def test_every_unreadable_file_is_named_at_once_with_the_options_that_go_on(save
         "a.dat": bytes(range(256)),
         "b.dat": bytes(99),
         "package.json": '{"name": "x"}',
+        "events.txt": '{"level": "info"}',
     }
     for name, content in {**bad, "late.py": "good é", "sub/latin [1].py": "good too"}.items():
         save(f"ds/{name}", content)
     with monkeypatch.context() as patch:
         patch.setattr(preparing, "write_arrays", None)  # nothing is tokenised
         error = slm(*command.split(), status=1).err
-    assert "5 of the 7 files" in error and all(name in error for name in bad)
+    assert "6 of the 8 files" in error and all(name in error for name in bad)
     options = shlex.split(error.rpartition("add: ")[2])
     assert "*.dat" in options
     shown = slm(*command.split(), *options)
-    assert "5 left out, by --exclude" in shown.out + shown.err
+    assert "6 left out, by --exclude" in shown.out + shown.err
 
 
 @pytest.mark.parametrize(
@@ -148,6 +149,30 @@ def test_max_tokens_into_a_folder_that_holds_more_is_refused(save, slm):
     assert json.loads(slm(*command).out)["tokens"] == 5000
     assert "already holds 5,000 tokens" in slm(*command, "--max-tokens=1000", status=1).err
     assert Path("out/tokens.bin").stat().st_size == 10_000
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.bin"])
+def test_max_tokens_holds_when_the_cache_has_more(save, slm, name):
+    rows = '{"prompt": "q", "completion": "a"}\n' * 200
+    save(name, rows if name == "a.jsonl" else b"x\0" * 5000 if name == "a.bin" else "x" * 5000)
+    command = ("prepare", name, "--tokenizer=bytes", "--json")
+    assert json.loads(slm(*command).out)["tokens"] >= 5000
+    assert 1000 <= json.loads(slm(*command, "--max-tokens=1000").out)["tokens"] < 1030
+
+
+@pytest.mark.parametrize("name", ["pretrained_model.bin", "constraints.bin", "old/training_state.bin"])
+def test_a_stray_bin_is_not_the_data_for_having_train_in_its_name(save, name):
+    save("ds/a.txt")
+    save(f"ds/{name}", b"a\0" * 99)
+    assert documents("ds") == ["ds/a.txt"]
+
+
+def test_unreadable_validation_files_are_named_with_the_others(save, slm):
+    for name, content in {"train_1": "a", "train_2": b"\xff", "val_1": "b", "val_2": b"\xff"}.items():
+        save(f"ds/{name}.txt", content)
+    error = slm("prepare", "ds", "--tokenizer=bytes", status=1).err
+    assert "2 of the 4 files" in error
+    slm("prepare", "ds", "--tokenizer=bytes", *shlex.split(error.rpartition("add: ")[2]))
 
 
 LETTERS = Chars.of("$^#abcdef").with_settings(eos_id=0)

@@ -139,6 +139,11 @@ def test_with_nothing_to_hold_out_the_loss_is_called_a_training_loss(save, slm, 
         ),
         ("Stories_Train.TXT", "Stories_Val.TXT", "Stories_Test.TXT"),
         ("corpus.txt", "corpus_val.txt", "test.txt"),
+        ("news.train.en", "news.valid.en", "news.test.en"),
+        ("trainset.txt", "held_out.txt", "testdata.txt"),
+        ("train.txt", "valid_seen.txt", "test_unseen.txt"),
+        ("data/corpus.txt", "data/val.txt", "data/test.txt"),
+        ("sft.jsonl", "eval.jsonl", "more/test.jsonl"),
         ("all.jsonl", "sft_validation.jsonl", "test_set.jsonl"),
     ],
     ids=lambda names: names[0],
@@ -184,6 +189,36 @@ def test_the_validation_source_is_left_out_of_training(save, val_source):
         save(name, book(100, "wxyz"))
     data = split("ds", val_source=val_source)
     assert list(map(letters, sides(data))) == ["abcd", "wxyz"] and "left out" in data.summary
+
+
+@pytest.mark.parametrize("part", [slice(None, 100), slice(400, 500), slice(900, None)], ids=str)
+def test_no_line_of_a_validation_text_that_was_copied_out_of_the_corpus_trains(save, part):
+    save("book.txt", book(1000))
+    save("part.txt", "".join(book(1000).splitlines(keepends=True)[part]))
+    train, val = sides(split("book.txt", val_source="part.txt"))
+    assert (len(train), len(val), train.keys() & val.keys()) == (900, 100, set())
+
+
+def test_copies_are_found_in_text_without_line_breaks(save):
+    text = " ".join(lines(3000))
+    save("ds/a.txt", text)
+    save("ds/b.txt", f"Title {text}")
+    save("tail.txt", text[-20_000:])
+    for data in (split("ds"), split("ds/a.txt", val_source="tail.txt")):
+        train, val = sides(data)
+        # What stands before a copy's first cut is not recognised.
+        assert data.is_held_out and len(train.keys() & val.keys()) < 0.05 * len(val)
+
+
+def test_validation_files_that_cannot_serve(save):
+    save("ds/train.txt", book(500))
+    save("ds/valid.txt", "")
+    assert split("ds").is_held_out
+    save("ds/valid.jsonl", [chat("q", "a")])
+    with pytest.raises(SlmError, match=r"Only one of .*train.txt and .*valid.jsonl holds conversations"):
+        split("ds")
+    save("ds/valid.jsonl", [{"text": "abc"}])
+    assert "data.val_fraction does not apply" in split("ds", val_fraction=0.5).summary
 
 
 def test_rows_of_the_validation_source_are_left_out_of_training(save):
