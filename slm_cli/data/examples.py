@@ -83,6 +83,9 @@ def _variables(fields: RowFields) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise BadRow(f"chat_template_kwargs should be a JSON object, not {given!r:.60}. Mend the row.")
     variables = {name: value for name, value in given.items() if value is not None}
+    if (switch := read_flag(fields.values.get("enable_thinking"))) is not None:
+        variables.setdefault("enable_thinking", switch)
+        fields.take("thinking_switch")
     for name, read in (("tools", read_tools), ("documents", read_list)):
         among_kwargs = variables.pop(name, None)
         if (value := fields.take(name) or among_kwargs) and (items := read(value, name)):
@@ -161,14 +164,17 @@ def question_parts(fields: RowFields) -> list[str]:
 
 
 def _context_text(value: Any, field: str) -> str:
+    value = from_cell(value) if field == "contexts" else value
     passages = value if isinstance(value, list) else [value]
     return "\n\n".join(read_text(passage, field) for passage in passages)
 
 
 def _with_reply(turns: list[Message], fields: RowFields) -> list[Message]:
-    if not (name := fields.name_of("reply")):
+    if not (name := fields.name_of("reply") or fields.name_of("calls")):
         return turns
     replies = _replies(fields.take("reply"), name)
+    if fields.has("calls"):
+        replies[0] = read_message({**replies[0], "tool_calls": fields.take("calls")})
     name = fields.name_of("reasoning")
     if name and field_name(fields.values[name]) not in ("on", "off", "true", "false"):  # not a switch
         reasoning = read_text(fields.take("reasoning"), name).strip()

@@ -28,6 +28,9 @@ _CALL_ROLES = ("function_call", "tool_call")
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MEDIA_FIELDS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+_WEIGHT_FIELDS = dict.fromkeys(("weight", "train", "training", "loss", "loss_mask", "step_loss_mask"), True)
+_WEIGHT_FIELDS["masked"] = False
+"""Fields that say whether a reply is trained, each with the value that says it is."""
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
@@ -157,8 +160,8 @@ def _other_fields(fields: dict[str, Any], message: Message) -> dict[str, Any]:
         read["content"] = refusal
     if "instruction" in fields:  # CyberSLM's template has a form of its own for these two
         read |= {key: read_text(fields.pop(key, None), key) for key in ("instruction", "input")}
-    for key in ("weight", "train", "training"):
-        if not is_missing(weight := fields.pop(key, None)) and not read_weight(weight, key):
+    for key, when_trained in _WEIGHT_FIELDS.items():
+        if not is_missing(weight := fields.pop(key, None)) and read_weight(weight, key) != when_trained:
             read["weight"] = 0
     return fields | read
 
@@ -166,7 +169,8 @@ def _other_fields(fields: dict[str, Any], message: Message) -> dict[str, Any]:
 def read_weight(value: Any, field: str) -> bool:
     if (is_trained := read_flag(value)) is None:
         raise BadRow(
-            f"{field} is {value!r:.40}, but a reply is either trained on (1 or true) or not (0 or false). "
+            f"{field} is {value!r:.40}, but a reply is either trained on or not, so it must be true, "
+            "false, 1 or 0. "
             "Change it, or rename the field if it means something else."
         )
     return is_trained

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 DEFAULT_TEXT_FIELD = "text"
 """Unless another is named, conversations are looked for too."""
 
-_TURN_PARTS = ("messages", "prompt", "reply", "chosen", "rejected")
+_TURN_PARTS = ("messages", "prompt", "reply", "calls", "chosen", "rejected")
 
 
 def header_names(text_field: str) -> list[str]:

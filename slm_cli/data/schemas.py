@@ -14,22 +14,24 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
     "prompt": ("instruction", "prompt", "question", "query", "problem", "input", "inputs"),
-    "context": ("context", "passage"),
+    "context": ("context", "contexts", "passage"),
     "reply": ("output", "completion", "response", "solution", "answer", "target", "targets"),
-    "reasoning": (*REASONING_FIELDS, "rationale"),
+    "reasoning": (*REASONING_FIELDS, "rationale", "chain_of_thought", "complex_cot"),
+    "calls": ("tool_calls", "function_call"),
     "chosen": ("chosen", "chosen_response", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "non_preferred_output"),
     "tools": ("tools", "functions"),
     "documents": ("documents",),
     "variables": ("chat_template_kwargs",),
+    "thinking_switch": ("enable_thinking",),
     "label": ("label", "kto_tag"),
     "weight": ("weight",),
-    "choices": ("choices", "options"),
+    "choices": ("choices", "options", "choice_a", "option_a", "choice1", "option1"),
     "media": MEDIA_FIELDS,
 }
 """Each part of a conversation, and the names that datasets give it, the preferred one first."""
 
-SCHEMAS = (("messages",), ("prompt", "reply"), ("history", "reply"), ("chosen",))
+SCHEMAS = (("messages",), ("prompt", "reply"), ("prompt", "calls"), ("history", "reply"), ("chosen",))
 """A row that has all the parts of one of these is a conversation. Its other parts join in."""
 
 PART_OF = {name: part for part, names in FIELDS.items() for name in names}

@@ -113,6 +113,14 @@ ROWS = {
     "response beside messages": ({"messages": [Q], "response": "a"}, PLAIN),
     "documents": ({"messages": [Q, A], "documents": [{"text": "d"}]}, 'Documents: {"text": "d"} | ' + PLAIN),
     "weight": ({"messages": [user("p"), reply("b", weight=0), Q, reply("a", weight=1)]}, SECOND),
+    "loss": ({"messages": [user("p"), reply("b", loss=False), Q, reply("a", loss=True)]}, SECOND),
+    "masked": ({"messages": [user("p"), reply("b", masked=True), Q, reply("a", masked=False)]}, SECOND),
+    "contexts": ({"question": "q", "contexts": ["c"], "answer": "a"}, CONTEXT),
+    "a chain of thought": ({"Question": "q", "Complex_CoT": "r", "Response": "a"}, THINKS),
+    "calls beside a prompt": (
+        {"prompt": "q", "tool_calls": [FUNCTION]},
+        'User: q | Assistant: [<tool_call> {"name": "f", "arguments": {"x": 1}} </tool_call>$]',
+    ),
     "TRL's prompt and completion": ({"prompt": [user("p"), B, Q], "completion": [A]}, SECOND),
     "preference as text": ({"prompt": "q", "chosen": "a", "rejected": "b"}, PLAIN),
     "preference as messages": ({"prompt": [user("p"), B, Q], "chosen": [A], "rejected": [B]}, SECOND),
@@ -210,6 +218,7 @@ def test_a_row_labelled_false_is_skipped_and_counted(prepared, field, no, yes, k
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "a.png"}}]), A]}, "'image_url'"),
         ({"messages": [Q, A], "images": ["a.png"]}, "'images'"),
         ({"messages": [Q, reply("a", weight=0.5)]}, "weight is 0.5"),
+        ({"question": "q", "option_a": "x", "option_b": "y", "answer": "a"}, '"option_a"'),
         ({"messages": [Q, A], "label": 3}, "label is 3"),
         ({"messages": [Q, {"role": "assistent", "content": "a"}, Q, A]}, "role 'assistent'"),
         ({"messages": [user("q", tool_calls=[FUNCTION]), A]}, "only a reply can have tool_calls"),
@@ -312,3 +321,8 @@ def test_any_row_is_read_or_refused_with_a_message(row, damage):
         if not isinstance(record, str):
             assert all(isinstance(text, str) for text in record.texts())
             assert all(ids[-1] == BYTES.eos_id for ids, _ in ReplyEncoder(BYTES).sequences(record))
+
+
+def test_a_row_may_switch_thinking_off():
+    example = RowReader().record({"messages": [Q, A], "enable_thinking": "false"})
+    assert example.variables == {"enable_thinking": False}
