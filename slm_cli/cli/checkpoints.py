@@ -63,7 +63,12 @@ def _components(model: str, assignments: list[str] | None) -> dict[str, int]:
     if model.lower() in PRESETS:
         return parameters_by_component(preset(model.lower(), **model_settings(assignments)))
     if find_recipe(model) or model.lower().endswith(".toml"):
-        return parameters_by_component(load_recipe(model, parse_assignments(assignments)).model_config())
+        recipe, vocab_size = load_recipe(model, parse_assignments(assignments)), None
+        if recipe.tokenizer.path:
+            from slm_cli.checkpoint.open import open_tokenizer
+
+            vocab_size = open_tokenizer(recipe.tokenizer.path).size
+        return parameters_by_component(recipe.model_config(vocab_size))
     if model.isidentifier() and not Path(model).exists():
         raise SlmError(
             f"{model} is no preset, recipe or file. {suggest(model, {*PRESETS, *shipped_recipes()})}"

@@ -53,6 +53,8 @@ def test_count_recipes_settings_and_mistakes(slm, tmp_path):
         '[model]\npreset = "minigpt"\ntied = true\n[tokenizer]\nkind = "bytes"'
     )
     assert json.loads(slm("count-params", recipe, "--json").out)["total"] == 500 + 252 * 4
+    from_model = ("--set", f"tokenizer.path={native_file(tmp_path / 'model.safetensors')}")
+    assert json.loads(slm("count-params", recipe, *from_model, "--json").out)["total"] == 500 + 252 * 4
     assert "500" in slm("count-params", "minigpt", "--set", "model.tied=true").out
     assert "Did you mean smolgpt?" in slm("count-params", "smallgpt", status=1).err
     assert "--max" in slm("count-params", "gpt2", "--max", "lots", status=2).err

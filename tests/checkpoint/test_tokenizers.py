@@ -4,11 +4,13 @@ import json
 
 import pytest
 import tokenizers
+import torch
 
 from slm_cli.checkpoint.open import open_checkpoint, open_tokenizer
 from slm_cli.errors import SlmError
 from slm_cli.text.vocabularies import load_tokenizer
-from tests.checkpoint.foreign import native_file, stock
+from tests.checkpoint.foreign import foreign, native_file, saved, stock
+from tests.runs import column
 from tests.text.conftest import LINES, ZEPHYR, llama_folder
 
 
@@ -79,3 +81,39 @@ def test_a_folder_with_no_tokenizer(tmp_path):
         open_tokenizer(tmp_path)
     native_file(tmp_path / "latest.safetensors")
     assert open_tokenizer(tmp_path).describe() == load_tokenizer("bytes").describe()
+
+
+@pytest.mark.parametrize("family", ["llama2c", "transformers"])
+def test_eval_train_and_generate_frame_documents_as_the_model_s_own_code(slm, tmp_path, llama2, family):
+    reference = stock("llama", vocab_size=1000)
+    folder = tmp_path / "model"
+    if family == "llama2c":
+        entries, _, _ = foreign("llama2c")
+        state = entries["model"]
+        for name in ("tok_embeddings.weight", "output.weight"):
+            state[name] = state[name].repeat(4, 1)[:1000]
+        reference.load_state_dict(
+            {
+                name: tensor.repeat(4, 1)[:1000] if "embed" in name or "lm_head" in name else tensor
+                for name, tensor in stock("llama").state_dict().items()
+            }
+        )
+        ckpt = saved(folder / "ckpt.pt", entries)
+        (folder / "tokenizer.model").write_bytes(llama2.data)
+    else:
+        reference.save_pretrained(ckpt := llama_folder(folder, llama2))
+    texts = ["the first argument", "import os", "a parser"]
+    first, *others = ([1, *llama2.processor.encode(text)] for text in texts)
+    end = [] if family == "llama2c" else [2]
+    ids = torch.tensor([first + [token for document in others for token in end + document]])
+    expected = reference(ids, labels=ids).loss.item()
+
+    (rows := tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    on_cpu = (f"--ckpt={ckpt}", "--device=cpu", "--backend=torch", "--json")
+    assert json.loads(slm("eval", *on_cpu, "--data", rows).out)["loss"] == pytest.approx(expected, abs=1e-4)
+    written = json.loads(slm("generate", *on_cpu, "--prompt", texts[0], "--max-new-tokens=1").out)
+    assert written["prompt_ids"] == first
+    (book := tmp_path / "book.txt").write_text("\n".join(LINES[:100]))
+    settings = (f"--set=data.val_source={rows}", "--set=train.steps=1", "--set=train.precision=fp32")
+    slm("train", "tiny", "--init-from", ckpt, "--data", book, "--out", tmp_path / "run", *settings)
+    assert column(tmp_path / "run", "val_loss")[0] == pytest.approx(expected, abs=1e-4)
