@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in at most a quarter of an hour, with no network and nothing to install.
+"""Everything that needs a GPU, in at most 17 minutes, with no network and nothing to install.
 
 python -m benchmarks.gpu_check [--only PART ...] [--device cpu --small]
 
@@ -22,7 +22,15 @@ from benchmarks.common import Row, print_rows, seconds
 
 ROOT = Path(__file__).parent.parent
 # Seconds for each part. What one leaves unused goes to the next.
-LIMITS = {"tests": 180, "generate": 160, "steps": 120, "smolgpt": 180, "cyberslm": 130, "race": 120}
+LIMITS = {
+    "tests": 180,
+    "generate": 160,
+    "steps": 120,
+    "smolgpt": 180,
+    "cyberslm": 130,
+    "race": 120,
+    "sprint": 120,
+}
 H100_TARGETS = {
     "Decode SmolGPT, batch 1, depth 16": 2_500,
     "Decode SmolGPT, batch 1, depth 768": 2_500,
@@ -50,15 +58,17 @@ def measure(part: str, device: str, small: bool) -> Iterable[Row]:
         return chain(engine.measure(rounds=1 if small else 5), generate_gpu.measure(device, small))
     import torch
 
-    from benchmarks import train
+    from benchmarks import sprint, train
 
+    text = f"{Path(torch.__file__).parent}/**/*.py"  # tens of megabytes that every such machine has
+    if part == "sprint":
+        return sprint.measure(str(ROOT / "slm_cli") if small else text, "small" if small else "gpu", device)
     if part == "steps":
         return train.small_step_rates(device, small)
     if part != "race":
         return train.step_rates(device, part, small=small)
     if small:
         return train.race(train.race_settings(__file__, "small"), device, [2e-3], ["fp32"], [0.5])
-    text = f"{Path(torch.__file__).parent}/**/*.py"  # tens of megabytes that every such machine has
     settings = train.race_settings(text, "gpu") | {"train.compile": True}
     return train.race(settings, device, [1e-3, 2e-3], ["bf16 compiled"], [0.6])
 

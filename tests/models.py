@@ -9,6 +9,8 @@ from slm_cli.arch.zoo import preset
 def small_config(name, **overrides):
     """Eight query heads, on two KV heads where the preset groups them, expose a wrong permutation."""
     sizes = {"vocab_size": 257, "n_layer": 2, "n_embd": 64, "n_head": 8, "block_size": 48}
+    if name == "sprint":
+        sizes |= {"n_kv_head": 2, "ngram_rows": 1001}
     return preset(name, **sizes | overrides)
 
 

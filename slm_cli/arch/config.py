@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
 
-from slm_cli.settings import ConfigError, Count, Positive, ProperFraction, Range, parse_section
+from slm_cli.settings import ConfigError, Count, Natural, Positive, ProperFraction, Range, parse_section
 
 MAX_LAYERS = 10_000
 MAX_CONTEXT = 1 << 24
 IGNORED = -100  # a target that takes no part in the loss
+
+SPRINT_SETTINGS = ("embed_norm", "ngram_rows", "qkv_embeddings")
+"""No other program has these, nor did the first release of slm."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,9 @@ class ModelConfig:
     qkv_bias: bool = False
     bias: bool = False  # on the attention output and both feed-forward matrices
     tied: bool = True
+    embed_norm: bool = False  # a norm after the embedding, which can then learn at a far higher rate
+    ngram_rows: Natural = 0  # of a hash table whose rows for the last two and three tokens join the embedding
+    qkv_embeddings: bool = False  # tables that add to queries, keys and values (see `layers.QkvEmbedding`)
     # The last two affect training only.
     dropout: ProperFraction = 0.0
     residual_init: Literal["zero", "scaled", "normal"] = "scaled"
@@ -60,8 +66,17 @@ class ModelConfig:
     def kv_dim(self) -> int:
         return self.n_kv_head * self.head_dim
 
+    @property
+    def sprint_settings(self) -> list[str]:
+        """Those of `SPRINT_SETTINGS` that are in use."""
+        return [name for name in SPRINT_SETTINGS if getattr(self, name)]
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def to_stored(self) -> dict[str, Any]:
+        """An older slm refuses a key that it does not know, so unused ones are left out."""
+        return {name: value for name, value in asdict(self).items() if value or name not in SPRINT_SETTINGS}
 
 
 def parse_settings(settings: Mapping[str, object]) -> dict[str, Any]:

@@ -7,8 +7,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from slm_cli.arch.config import ModelConfig
+from slm_cli.arch.lookups import has_qkv_embeddings
 
-Role = Literal["embedding", "matrix", "residual", "head", "gain", "bias"]
+Role = Literal[
+    "embedding", "normed_embedding", "ngram_table", "qkv_table", "matrix", "residual", "head", "gain", "bias"
+]
+
+TABLE_ROLES = ("ngram_table", "qkv_table")
+"""These are only ever looked up, so their size costs memory but no arithmetic."""
 
 GATED_ACTIVATIONS = ("swiglu",)
 """Under these, the feed-forward layer's first matrix has twice the rows: the gates, then the values."""
@@ -22,6 +28,7 @@ class TensorSpec:
     role: Role
     component: str
     parts: tuple[int, ...] = ()  # rows of each piece of a fused tensor: (Q, K, V) or (gate, up)
+    init_std: float | None = None  # if it is not the usual one for the role
 
     @property
     def size(self) -> int:
@@ -35,11 +42,20 @@ def tensor_table(config: ModelConfig) -> dict[str, TensorSpec]:
     """Every tensor by name, in the order of the forward pass. A tied head has no entry."""
     vocabulary = (config.vocab_size, config.n_embd)
     table = {"embed.weight": TensorSpec(vocabulary, "embedding", "embedding")}
+    if config.embed_norm and not config.tied:
+        table["embed.weight"] = TensorSpec(vocabulary, "normed_embedding", "embedding", init_std=0.8)
     if config.positions == "learned":
         table["positions.weight"] = TensorSpec((config.block_size, config.n_embd), "embedding", "positions")
+    if config.embed_norm:
+        table.update(_norm("embed_norm", config))
+    if config.ngram_rows:
+        table["ngrams.weight"] = TensorSpec(
+            (config.ngram_rows, config.n_embd), "ngram_table", "n-grams", init_std=0
+        )
     block = list(_block(config))
     for layer in range(config.n_layer):
-        table.update((f"blocks.{layer}.{name}", spec) for name, spec in block)
+        rows = [*_qkv_embedding(config), *block] if has_qkv_embeddings(config, layer) else block
+        table.update((f"blocks.{layer}.{name}", spec) for name, spec in rows)
     table.update(_norm("final_norm", config))
     if not config.tied:
         table["head.weight"] = TensorSpec(vocabulary, "head", "head")
@@ -56,6 +72,17 @@ def parameters_by_component(config: ModelConfig) -> dict[str, int]:
 def count_parameters(config: ModelConfig) -> int:
     """Tied weights count once."""
     return sum(parameters_by_component(config).values())
+
+
+def count_table_parameters(config: ModelConfig) -> int:
+    return sum(spec.size for spec in tensor_table(config).values() if spec.role in TABLE_ROLES)
+
+
+def _qkv_embedding(config: ModelConfig) -> _Rows:
+    shape = (config.vocab_size, config.kv_dim)
+    # Random rows that outweigh the projected queries and keys, so that equal tokens match from the start.
+    yield "qkv_embed.match.weight", TensorSpec(shape, "qkv_table", "qkv embeddings", init_std=1)
+    yield "qkv_embed.value.weight", TensorSpec(shape, "qkv_table", "qkv embeddings", init_std=0)
 
 
 def _block(config: ModelConfig) -> _Rows:

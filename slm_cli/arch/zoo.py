@@ -28,6 +28,11 @@ PRESETS = {
         block_size=1024, norm="layer", norm_bias=True, positions="learned", activation="gelu_tanh",
         qkv_bias=True, bias=True,
     ),
+    "sprint": ModelConfig(
+        vocab_size=16384, n_layer=6, n_embd=384, n_head=6, n_kv_head=6, head_dim=64, ffn_dim=1152,
+        block_size=1024, rope_theta=100_000.0, qk_norm=True, activation="relu2", residual_init="zero",
+        tied=False, embed_norm=True, ngram_rows=196_608, qkv_embeddings=True,
+    ),
 }
 # fmt: on
 
@@ -53,13 +58,21 @@ def _derived_sizes(base: ModelConfig, given: Mapping[str, int]) -> dict[str, Any
         "head_dim": given.get("head_dim", width // heads),
         "n_kv_head": heads // group,
         "ffn_dim": math.ceil(width * base.ffn_dim / base.n_embd),
+        "ngram_rows": math.ceil(width * base.ngram_rows / base.n_embd),
     }
 
 
 def family(config: ModelConfig) -> str | None:
     """The preset whose kind of block this config has, at whatever size."""
-    traits = ("norm", "positions", "qk_norm", "activation")
+    traits = ("norm", "positions", "qk_norm", "activation", "sprint_settings")
     for name, candidate in PRESETS.items():
         if all(getattr(config, trait) == getattr(candidate, trait) for trait in traits):
             return name
     return None
+
+
+def portability_note(config: ModelConfig) -> str | None:
+    """Why no other program can run this model, or None if that is not certain."""
+    if not config.sprint_settings:
+        return None
+    return f"only slm can run this model, since no other program has its {', '.join(config.sprint_settings)}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from slm_cli.arch.config import ModelConfig, parse_settings
+from slm_cli.arch.zoo import portability_note
 from slm_cli.checkpoint.containers.raw import nested_dicts
 from slm_cli.checkpoint.errors import UnknownModel
 from slm_cli.checkpoint.families import FAMILIES, Family
@@ -172,6 +173,11 @@ def choose_family(
     source: str, config: ModelConfig, candidates: list[Family], target: str
 ) -> tuple[Family, ModelConfig]:
     """The first family that computes exactly what a model does, and the model's config as it is there."""
+    if note := portability_note(config):
+        raise SlmError(
+            f"{source} cannot be written for {target}: {note}. Write a .safetensors or .pt file without "
+            "--to, or train with model.preset=smolgpt for a model that exports."
+        )
     family = min(candidates, key=lambda family: len(_obstacles(family, config)))
     if obstacles := _obstacles(family, config):
         raise SlmError(

@@ -67,7 +67,7 @@ def describe(
 ) -> dict[str, Any]:
     return {
         "version": VERSION,
-        "config": config.to_dict(),
+        "config": config.to_stored(),
         "tokenizer": tokenizer.describe() if tokenizer else None,
         "step": step,
         "info": dict(info or {}),

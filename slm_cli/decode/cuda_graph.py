@@ -134,7 +134,9 @@ class GraphBackend(TorchBackend):
     def _step(self, inputs: Tensor, length: int) -> Tensor:
         tokens, positions, write = inputs[0, :, None], inputs[1, :, None], inputs[2]
         view = CacheView(self.cache, write, positions, slice(len(write)), length)
-        return self.model.logits(self.model.hidden(tokens, positions, attention_impl=view)[:, 0])
+        earlier_ids = self._update_history(tokens, positions, write)
+        hidden = self.model.hidden(tokens, positions, attention_impl=view, earlier_ids=earlier_ids)
+        return self.model.logits(hidden[:, 0])
 
     def _on_device(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()

@@ -10,9 +10,11 @@ import numpy as np
 
 from slm_cli.arch.attention import attention_scale, attention_windows, rope_frequencies
 from slm_cli.arch.config import ModelConfig
+from slm_cli.arch.lookups import has_qkv_embeddings
 from slm_cli.model.fingerprint import model_edits
 
 Buffer = Literal["x", "qkv", "attended", "hidden", "logits"]
+Key = Literal["token", "previous", "bigram", "trigram"]
 
 _IMPLEMENTED = {
     "norm": ("rms", "layer"),
@@ -23,6 +25,22 @@ _IMPLEMENTED = {
 
 class Embed(NamedTuple):
     """x = the token's embedding, plus its position's if those are learned."""
+
+
+class Normalize(NamedTuple):
+    """x = norm(x)."""
+
+    norm: str
+
+
+class AddRows(NamedTuple):
+    """target[start:] += table[key], with each head of that row `repeats` times over."""
+
+    table: str
+    key: Key
+    target: Buffer
+    start: int = 0
+    repeats: int = 1
 
 
 class Linear(NamedTuple):
@@ -46,15 +64,25 @@ class Attention(NamedTuple):
     window: int
 
 
-Step = Embed | Linear | Attention
+Step = Embed | Normalize | AddRows | Linear | Attention
 
 
 def body(config: ModelConfig) -> Iterator[Step]:
     """From tokens to the residual stream after the last block."""
     yield Embed()
+    if config.embed_norm:
+        yield Normalize("embed_norm")
+    if config.ngram_rows:
+        yield AddRows("ngrams", "bigram", "x")
+        yield AddRows("ngrams", "trigram", "x")
     for layer, window in enumerate(attention_windows(config)):
         block = f"blocks.{layer}."
         yield Linear(block + "attn.qkv", "x", "qkv", norm=block + "attn_norm")
+        if has_qkv_embeddings(config, layer):
+            match, value = block + "qkv_embed.match", block + "qkv_embed.value"
+            yield AddRows(match, "token", "qkv", repeats=config.n_head // config.n_kv_head)
+            yield AddRows(match, "previous", "qkv", start=config.q_dim)
+            yield AddRows(value, "token", "qkv", start=config.q_dim + config.kv_dim)
         yield Attention(layer, block + "attn.q_norm", block + "attn.k_norm", attention_scale(config), window)
         yield Linear(block + "attn.out", "attended", "x", residual=True)
         yield Linear(block + "ffn.up", "x", "hidden", norm=block + "ffn_norm", activation=config.activation)

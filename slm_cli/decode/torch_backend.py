@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from slm_cli.arch.lookups import LOOK_BACK, looks_back
 from slm_cli.decode.backend import Backend, Span
 from slm_cli.errors import SlmError
 from slm_cli.model.device import MAX_INNER_SIZE
@@ -116,6 +117,7 @@ class TorchBackend(Backend):
         parameter = next(model.parameters())
         self.device, self.dtype = parameter.device, parameter.dtype
         self.cache: KVCache = []
+        self.history: Tensor | None = None  # [slots, length]: the cached tokens, if the model looks back
         self.slots = self.length = 0
         self._threads, self._pid = threads, getpid()
         self._sequences: defaultdict[int, list[int]] = defaultdict(list)
@@ -139,10 +141,15 @@ class TorchBackend(Backend):
                 for new, old in zip((keys, values), self.cache[layer], strict=True):
                     new[: self.slots, :, : self.length] = old[:slots, :, :length]
                 self.cache[layer] = (keys, values)
+            if looks_back(self.config):
+                history = torch.zeros((slots, length), device=self.device, dtype=torch.int64)
+                if self.history is not None:
+                    history[: self.slots, : self.length] = self.history[:slots, :length]
+                self.history = history
         self.slots, self.length = slots, length
 
     def reset(self) -> None:
-        self.cache, self.slots, self.length = [], 0, 0
+        self.cache, self.history, self.slots, self.length = [], None, 0, 0
         if self._pid != getpid():  # OpenMP hangs in a forked child that asks for its parent's threads
             self._threads = 1
 
@@ -153,6 +160,8 @@ class TorchBackend(Backend):
             for layer in self.cache:
                 for cached in layer:
                     cached[target, :, :length] = cached[source, :, :length]
+            if self.history is not None:
+                self.history[target, :length] = self.history[source, :length]
 
     def forward(self, spans: Sequence[Span]) -> np.ndarray:
         with limited_threads(self._threads):
@@ -193,8 +202,19 @@ class TorchBackend(Backend):
         from_start = all(span.start == 0 and len(span.tokens) == width for span in spans)
         kind = PrefillView if from_start else CacheView
         view = kind(self.cache, slots, positions, read, int(places.max()) + 1)
+        earlier_ids = self._update_history(tokens, positions, slots)
         with attention_kernels(self.device):
-            return self.model.hidden(tokens, positions, attention_impl=view, dtype=dtype)
+            return self.model.hidden(
+                tokens, positions, attention_impl=view, dtype=dtype, earlier_ids=earlier_ids
+            )
+
+    def _update_history(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> list[Tensor]:
+        """Record the tokens [B, T] in their slots [B], and return the model's `earlier_ids` for them."""
+        if self.history is None:
+            return []
+        self.history[slots[:, None], positions] = tokens
+        places = [positions - back for back in range(1, LOOK_BACK + 1)]
+        return [self.history[slots[:, None], place.clamp(min=0)] * (place >= 0) for place in places]
 
     def _uncached_hidden(self, span: Span) -> Tensor:
         sequence = self._sequences[span.slot]

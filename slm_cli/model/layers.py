@@ -55,6 +55,34 @@ class Embedding(nn.Module):
         return F.embedding(ids, self.weight)
 
 
+def lookup_table(entries: int, width: int) -> nn.Embedding:
+    """An uninitialised table. It is torch's own class, from which alone DDP takes sparse gradients."""
+    return nn.Embedding.from_pretrained(torch.empty(entries, width), freeze=False)
+
+
+class QkvEmbedding(nn.Module):
+    """What the tokens themselves add to a layer's queries, keys and values.
+
+    A query gets its own token's row of `match`, and a key gets the previous token's. So a token attends to
+    whatever followed it before: an induction head, which a plain model takes two layers and many steps to
+    form. `value` is a value embedding, as in the modded-nanogpt speedrun, and says what was found there.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.match = lookup_table(config.vocab_size, config.kv_dim)
+        self.value = lookup_table(config.vocab_size, config.kv_dim)
+
+    def forward(self, ids: Tensor, previous_ids: Tensor) -> Tensor:
+        """[B, T, (H + 2K) · d], to be added to the output of `Attention.qkv`."""
+        config = self.config
+        q, k = self.match(torch.stack((ids, previous_ids)))
+        if (group := config.n_head // config.n_kv_head) > 1:
+            q = q.unflatten(-1, (-1, 1, config.head_dim)).expand(-1, -1, -1, group, -1).flatten(2)
+        return torch.cat((q, k, self.value(ids)), -1)
+
+
 class Norm(nn.Module):
     """RMSNorm or LayerNorm over the width, or with `per_head`, the RMSNorm of a head (QK-norm)."""
 
@@ -96,9 +124,11 @@ class Attention(nn.Module):
         mask: Tensor | None,
         attention_impl: AttentionImpl | None,
         layer: int,
+        embedded_qkv: Tensor | None = None,
     ) -> Tensor:
         config = self.config
-        heads = self.qkv(x).unflatten(-1, (-1, config.head_dim))  # [B, T, H + 2K, d]
+        qkv = self.qkv(x) if embedded_qkv is None else self.qkv(x) + embedded_qkv
+        heads = qkv.unflatten(-1, (-1, config.head_dim))  # [B, T, H + 2K, d]
         q, k, v = heads.split((config.n_head, config.n_kv_head, config.n_kv_head), dim=2)
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
@@ -151,9 +181,11 @@ class FeedForward(nn.Module):
 class Block(nn.Module):
     """Pre-norm attention and feed-forward layers, each added to the residual stream."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, has_qkv_embedding: bool = False) -> None:
         super().__init__()
         self.dropout = config.dropout
+        # The Transformer looks it up, since a block may be compiled and sparse gradients cannot be.
+        self.qkv_embed = QkvEmbedding(config) if has_qkv_embedding else None
         self.attn_norm = Norm(config)
         self.attn = Attention(config)
         self.ffn_norm = Norm(config)
@@ -166,8 +198,9 @@ class Block(nn.Module):
         mask: Tensor | None,
         attention_impl: AttentionImpl | None,
         layer: int,
+        embedded_qkv: Tensor | None = None,
     ) -> Tensor:
-        attended = self.attn(self.attn_norm(x), cos_sin, mask, attention_impl, layer)
+        attended = self.attn(self.attn_norm(x), cos_sin, mask, attention_impl, layer, embedded_qkv)
         x = x + F.dropout(attended, self.dropout, self.training)
         return x + F.dropout(self.ffn(self.ffn_norm(x)), self.dropout, self.training)
 

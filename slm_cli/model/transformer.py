@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slm_cli.arch.config import IGNORED, ModelConfig
+from slm_cli.arch.lookups import LOOK_BACK, has_qkv_embeddings, looks_back, ngram_rows
 from slm_cli.arch.tensors import tensor_table
 from slm_cli.model import fingerprint
 from slm_cli.model.arrays import to_array, to_tensor
 from slm_cli.model.device import MAX_INNER_SIZE
-from slm_cli.model.layers import AttentionImpl, Block, CosSin, Embedding, Linear, Norm
+from slm_cli.model.layers import AttentionImpl, Block, CosSin, Embedding, Linear, Norm, lookup_table
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,12 @@ class Transformer(nn.Module):
         self.embed = Embedding(config.vocab_size, config.n_embd)
         if config.positions == "learned":
             self.positions = Embedding(config.block_size, config.n_embd)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+        if config.embed_norm:
+            self.embed_norm = Norm(config)
+        if config.ngram_rows:
+            self.ngrams = lookup_table(config.ngram_rows, config.n_embd)
+        layers = range(config.n_layer)
+        self.blocks = nn.ModuleList(Block(config, has_qkv_embeddings(config, layer)) for layer in layers)
         self.final_norm = Norm(config)
         if not config.tied:
             self.head = Linear(config.n_embd, config.vocab_size)
@@ -73,22 +79,39 @@ class Transformer(nn.Module):
         mask: Tensor | None = None,
         attention_impl: AttentionImpl | None = None,
         dtype: torch.dtype | None = None,
+        earlier_ids: Sequence[Tensor] = (),
     ) -> Tensor:
         """The final states [B, T, D], computed in `dtype`. Checks nothing, so never waits for the device.
 
         `mask` [B, 1, T, T] is true where a query may see a key; without it attention is causal.
+        `earlier_ids` are the ids one and two places back, each [B, T], for a caller that keeps a cache.
         """
         if positions is None:
             positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        x = self.embed(ids)
-        if self.config.positions == "learned":
-            x = x + self.positions(positions)
+        if looks_back(self.config) and not earlier_ids:
+            earlier_ids = [_ids_back(ids, mask, back) for back in range(1, LOOK_BACK + 1)]
+        x = self._embed(ids, positions, earlier_ids)
         x = F.dropout(x.to(dtype or x.dtype), self.config.dropout, self.training)
         cos_sin = self._rope_cos_sin(positions, x.dtype) if self.config.positions == "rope" else None
         for layer, block in enumerate(self.blocks):
-            # Only a cache needs the index; without it all blocks share one compiled graph.
-            x = block(x, cos_sin, mask, attention_impl, 0 if attention_impl is None else layer)
+            embedded_qkv = None
+            if isinstance(block.qkv_embed, nn.Module):
+                embedded_qkv = block.qkv_embed(ids, earlier_ids[0]).to(x.dtype)
+            # Only a cache needs the index; without it all blocks of a kind share one compiled graph.
+            x = block(x, cos_sin, mask, attention_impl, 0 if attention_impl is None else layer, embedded_qkv)
         return self.final_norm(x)
+
+    def _embed(self, ids: Tensor, positions: Tensor, earlier_ids: Sequence[Tensor]) -> Tensor:
+        x = self.embed(ids)
+        if self.config.positions == "learned":
+            x = x + self.positions(positions)
+        if self.config.embed_norm:
+            x = self.embed_norm(x)
+        if self.config.ngram_rows:
+            previous, before_previous = earlier_ids
+            rows = ngram_rows(ids, previous, before_previous, self.config.ngram_rows)
+            x = x + self.ngrams(torch.stack(rows)).sum(0)
+        return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self.head_weight.to(hidden.dtype)
@@ -128,7 +151,7 @@ class Transformer(nn.Module):
                 "Attention has been edited. These are standard attention's weights for its q and k."
             )
         recorder = _AttentionRecorder(causal_mask(ids) if mask is None else mask)
-        self.hidden(ids, attention_impl=recorder)
+        self.hidden(ids, mask=mask, attention_impl=recorder)
         return recorder.weights
 
     @torch.no_grad()
@@ -140,12 +163,12 @@ class Transformer(nn.Module):
             parameter = self.get_parameter(name)
             if spec.role == "gain":
                 parameter.fill_(1)
-            elif spec.role == "bias":
+            elif spec.role == "bias" or spec.init_std == 0:
                 parameter.zero_()
             elif spec.role == "residual":
                 parameter.normal_(0, INIT_STD * residual_scale[config.residual_init])
             else:
-                parameter.normal_(0, INIT_STD)
+                parameter.normal_(0, spec.init_std or INIT_STD)
 
     def _rope_cos_sin(self, positions: Tensor, dtype: torch.dtype) -> CosSin:
         size = self.config.head_dim
@@ -181,6 +204,14 @@ class Transformer(nn.Module):
 
 def causal_mask(ids: Tensor) -> Tensor:
     return torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool, device=ids.device).tril()
+
+
+def _ids_back(ids: Tensor, mask: Tensor | None, back: int) -> Tensor:
+    """The id `back` places before each, or 0 where there is none that it may see, as in packed sequences."""
+    earlier = ids[:, :-back]
+    if mask is not None:
+        earlier = earlier * mask.diagonal(-back, -2, -1).flatten(0, -2)
+    return F.pad(earlier, (ids.shape[1] - earlier.shape[1], 0))
 
 
 def _check_shape(name: str, tensor: Tensor, ids: Tensor) -> None:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 class GraphedStep(TrainStep):
     """Captures at its first step. If that fails, or memory runs out later, it goes on as a `TrainStep`."""
 
+    _allows_sparse_gradients = False  # a graph's shapes are fixed
     _replay: Step | None = None
     _has_given_up = False
     # The graph's inputs, made at capture.

@@ -14,6 +14,7 @@ from slm_cli.train.regularisation import Regularisation, choose_regularisation
 
 _FINE_TUNING_CONTEXT = 1024
 _MAX_BATCH_TOKENS = 1 << 19
+_LR_MULTIPLIERS = {"embedding": 2.0, "normed_embedding": 60.0, "ngram_table": 4.0, "qkv_table": 20.0}
 
 # Each field's key in a saved run. The keys are the stored format, and never change.
 _STORED_KEYS = {
@@ -86,13 +87,16 @@ class Hyperparameters:
         return 1 - 1 / horizon
 
     def lr_multiplier(self, role: Role) -> float:
-        """AdamW's rate for tensors of this role, as a multiple of `lr`."""
-        return 2.0 if role == "embedding" else 1.0
+        """The rate for tensors of this role, as a multiple of `lr`."""
+        return _LR_MULTIPLIERS.get(role, 1.0)
 
     def weight_decay_for(self, role: Role) -> float:
         """Gains and biases never decay."""
         if role in ("matrix", "residual"):
             return self.weight_decay
+        if role in ("normed_embedding", "ngram_table", "qkv_table"):
+            # A step decays by rate times decay, so at their higher rates these shrink as an embedding does.
+            return self.embedding_decay * self.lr_multiplier("embedding") / self.lr_multiplier(role)
         return self.embedding_decay if role in ("embedding", "head") else 0.0
 
 

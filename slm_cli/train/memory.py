@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.arch.tensors import count_parameters, tensor_table
+from slm_cli.arch.tensors import count_parameters, count_table_parameters, tensor_table
 from slm_cli.errors import SlmError, is_out_of_memory
 from slm_cli.model.device import MAX_INNER_SIZE
 from slm_cli.numbers import short_bytes, short_count
@@ -26,7 +26,11 @@ def estimate_memory(config: ModelConfig, train: TrainSection, hardware: Hardware
     value_bytes, is_cuda = hardware.dtype.itemsize, hardware.device.type == "cuda"
     # Weights, gradients and two moments in fp32, and the weights again if the arithmetic has 16 bits.
     parameter_bytes = 4 * _FP32_BYTES + (value_bytes if value_bytes < _FP32_BYTES else 0)
-    state = count_parameters(config) * parameter_bytes
+    tables = count_table_parameters(config)
+    state = (count_parameters(config) - tables) * parameter_bytes
+    # A lookup table has no moments. Off the CPU it has a dense gradient, and another while that accumulates.
+    # On a CPU, saving the average of the weights takes as much.
+    state += tables * 3 * _FP32_BYTES
     # The fused loss has its own copy of the head, a sum of the head's gradients, and one chunk's gradient.
     head = 3 * _FP32_BYTES * config.vocab_size * config.n_embd
     # Logits and their gradient, and the log-probabilities in fp32.
@@ -98,7 +102,7 @@ def limit_micro_batch(sequences: int, config: ModelConfig, hardware: Hardware, c
 def check_fits(config: ModelConfig, hardware: Hardware) -> None:
     """Refuse at once a model whose weights, gradients and momentum alone are too large."""
     parameters = count_parameters(config)
-    least = 3 * _FP32_BYTES * parameters
+    least = _FP32_BYTES * (3 * parameters - 2 * count_table_parameters(config))
     if least > hardware.memory:
         raise SlmError(
             f"Training {short_count(parameters)} parameters needs over {short_bytes(least)}, and "

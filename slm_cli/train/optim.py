@@ -14,13 +14,15 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 from torch.optim.adamw import adamw
 
-from slm_cli.arch.tensors import Role, TensorSpec
+from slm_cli.arch.tensors import TABLE_ROLES, Role, TensorSpec
 from slm_cli.model.arrays import to_tensor
 from slm_cli.train.distributed import World
 from slm_cli.train.hyperparameters import Hyperparameters
 from slm_cli.train.muon import Muon, Scalar
+from slm_cli.train.tables import RowwiseRmsProp
 
 _BETAS = (0.9, 0.95)
+_NORMED_EMBEDDING_BETAS = (0.8, 0.96)  # its steps are so large that old gradients go stale sooner
 _EPSILON = 1e-10
 # Dynamic loss scaling lifts fp16 gradients out of underflow. The scale halves at each overflow, and doubles
 # again over 2,000 good steps.
@@ -31,7 +33,10 @@ _FUSED_ADAMW_IGNORES_SCALER = {"mps"}
 
 
 class Optimizer:
-    """Muon for the matrices inside the blocks, unless AdamW is asked for, and AdamW for the rest."""
+    """Muon for the matrices inside the blocks, unless AdamW is asked for, and AdamW for the rest.
+
+    Lookup tables always take row-wise RMSprop.
+    """
 
     def __init__(
         self,
@@ -47,14 +52,18 @@ class Optimizer:
         self.loss_scale = torch.full((), _FP16_SCALE, device=world.device)
 
         matrices = {}
+        tables: dict[Role, dict[str, Tensor]] = defaultdict(dict)
         self.adam_groups: dict[Role, list[str]] = defaultdict(list)
         for name, parameter in parameters.items():
             role = specs[name].role
             if role in ("matrix", "residual") and hparams.optimizer == "muon":
                 matrices[name] = parameter
+            elif role in TABLE_ROLES:
+                tables[role][name] = parameter
             else:
                 self.adam_groups[role].append(name)
         self.muon = Muon(matrices, specs, dtype if dtype == torch.bfloat16 else torch.float32, world)
+        self.table_groups = {role: RowwiseRmsProp(group) for role, group in tables.items()}
 
         names = [name for group in self.adam_groups.values() for name in group]
         self.exp_avg = {name: torch.zeros_like(parameters[name]) for name in names}
@@ -71,6 +80,11 @@ class Optimizer:
             **{f"{name}.mean": tensor for name, tensor in self.exp_avg.items()},
             **{f"{name}.square": tensor for name, tensor in self.exp_avg_sq.items()},
             **self.muon.state_dict(),
+            **{
+                key: tensor
+                for group in self.table_groups.values()
+                for key, tensor in group.state_dict().items()
+            },
         }
 
     def load_state_dict(self, stored: Mapping[str, np.ndarray]) -> None:
@@ -89,6 +103,8 @@ class Optimizer:
         for parameter in self.parameters.values():
             if parameter.grad is None:  # an edited model may leave one unused
                 parameter.grad = torch.zeros_like(parameter)
+            elif parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()  # one sum for each row that was read
         gradients = self._gradients(list(self.parameters))
         norm = get_total_norm(gradients)
         apply = is_loss_valid & norm.isfinite()
@@ -115,6 +131,7 @@ class Optimizer:
         """Step along the gradients divided by `grad_scale`. `apply` is 1, or 0 to change nothing."""
         found_inf = 1 - apply
         for role, names in self.adam_groups.items():
+            beta1, beta2 = _NORMED_EMBEDDING_BETAS if role == "normed_embedding" else _BETAS
             adamw(
                 params=[self.parameters[name] for name in names],
                 grads=self._gradients(names),
@@ -126,14 +143,22 @@ class Optimizer:
                 grad_scale=grad_scale,
                 found_inf=found_inf,
                 lr=lr * self.hparams.lr_multiplier(role),
-                beta1=_BETAS[0],
-                beta2=_BETAS[1],
+                beta1=beta1,
+                beta2=beta2,
                 weight_decay=self.hparams.weight_decay_for(role),
                 eps=_EPSILON,
                 amsgrad=False,
                 maximize=False,
             )
         self.muon.step(lr, momentum, self.hparams.weight_decay, grad_scale, apply)
+        for role, rmsprop in self.table_groups.items():
+            table_lr, weight_decay = (
+                lr * self.hparams.lr_multiplier(role),
+                self.hparams.weight_decay_for(role),
+            )
+            rmsprop.step(table_lr, weight_decay, self._any_adam_step, grad_scale, apply)
 
     def _gradients(self, names: list[str]) -> list[Tensor]:
-        return [gradient for name in names if (gradient := self.parameters[name].grad) is not None]
+        """Of a sparse gradient, the rows that it has."""
+        gradients = [gradient for name in names if (gradient := self.parameters[name].grad) is not None]
+        return [gradient.values() if gradient.is_sparse else gradient for gradient in gradients]

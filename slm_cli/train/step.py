@@ -22,6 +22,7 @@ from slm_cli.train.hyperparameters import Hyperparameters
 from slm_cli.train.memory import balanced_micro_batch
 from slm_cli.train.muon import Scalar
 from slm_cli.train.optim import Optimizer
+from slm_cli.train.tables import use_sparse_gradients
 from slm_cli.train.tasks import MicroBatch, Task
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ class _TaskLoss(nn.Module):
 
 
 class TrainStep:
+    _allows_sparse_gradients = True
+
     def __init__(
         self,
         model: Transformer,
@@ -60,6 +63,8 @@ class TrainStep:
         self._may_shrink, self._static_shapes = may_shrink, static_shapes
         self._ddp: nn.parallel.DistributedDataParallel | None = None
         self.micro_batch_size = self._balanced_size(micro_batch_size)
+        if self._allows_sparse_gradients and world.device.type == "cpu":
+            use_sparse_gradients(model)
 
     @property
     def hparams(self) -> Hyperparameters:

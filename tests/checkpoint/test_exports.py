@@ -34,7 +34,7 @@ CHAT = [
 ]
 VOCABULARIES = ["bytes", "trained", "cyberslm", "byte_level", pytest.param("gpt2", marks=pytest.mark.hub)]
 MODELS = [
-    *((name, {}) for name in PRESETS),
+    *((name, {}) for name in PRESETS if name != "sprint"),
     ("cyberslm", {"n_kv_head": 2, "tied": False, "head_dim": 16, "rope_theta": 300}),
     ("cyberslm", {"n_kv_head": 2, "qkv_bias": True}),
     ("cyberslm", {"qk_norm": True}),

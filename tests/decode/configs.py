@@ -29,4 +29,7 @@ def configs(draw):
         qkv_bias=draw(flag),
         bias=draw(flag),
         tied=draw(flag),
+        embed_norm=draw(flag),
+        ngram_rows=draw(st.sampled_from([0, 1, 77])),
+        qkv_embeddings=draw(flag),
     )

@@ -74,6 +74,7 @@ CASES = {
     "micro-batches and dropout": ["train.micro_batch=3", "model.dropout=0.2"],
     "adamw": ["train.optimizer=adamw", "model.preset=gpt2"],
     "conversations": ["data.source=chat.jsonl", "model.block_size=96", "train.batch_tokens=192"],
+    "sprint": ["model.preset=sprint", "train.micro_batch=3", "train.embedding_decay=2"],
     "bf16": ["train.precision=bf16"],
     "fp16": ["train.precision=fp16"],
 }

@@ -195,7 +195,10 @@ def test_compiled_parts_follow_eager(device):
     assert distance(gradients(subject), gradients(train_step())) < 1e-3
 
 
-def test_blocks_share_a_graph_and_nothing_recompiles_after_the_first_step(here, monkeypatch):
+@pytest.mark.parametrize(("preset", "kinds_of_block"), [("smolgpt", 1), ("sprint", 2)])
+def test_blocks_share_a_graph_and_nothing_recompiles_after_the_first_step(
+    here, monkeypatch, preset, kinds_of_block
+):
     torch.compiler.reset()
     graphs, after_one_step = [], []
 
@@ -208,6 +211,7 @@ def test_blocks_share_a_graph_and_nothing_recompiles_after_the_first_step(here, 
         run_module, "compile_blocks", lambda model, task: compile_blocks(model, task, backend)
     )
     settings = (
+        f"model.preset={preset}",
         "model.n_layer=4",
         "train.micro_batch=3",
         "train.save_every=4",
@@ -215,7 +219,9 @@ def test_blocks_share_a_graph_and_nothing_recompiles_after_the_first_step(here, 
         "train.compile=true",
     )
     assert run(*settings, callback=At(1, lambda: after_one_step.append(len(graphs)))).sample
-    assert after_one_step == [len(graphs)] == [4]  # a block and the loss, to train and to validate
+    assert (
+        after_one_step == [len(graphs)] == [2 * (kinds_of_block + 1)]
+    )  # with the loss, to train and validate
 
 
 def test_training_from_python_changes_nothing_in_the_process(here, monkeypatch):

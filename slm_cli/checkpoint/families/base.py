@@ -156,7 +156,10 @@ NATIVE = Family(
     title="slm",
     layout=Layout(
         "blocks.",
-        top=same_names("embed positions final_norm head"),
-        block=same_names("attn_norm attn.qkv attn.out attn.q_norm attn.k_norm ffn_norm ffn.up ffn.down"),
+        top=same_names("embed positions embed_norm ngrams final_norm head"),
+        block=same_names(
+            "qkv_embed.match qkv_embed.value attn_norm attn.qkv attn.out attn.q_norm attn.k_norm "
+            "ffn_norm ffn.up ffn.down"
+        ),
     ),
 )

@@ -1,12 +1,14 @@
 """The `Backend` for CPUs: it turns spans into passes of rows, and has the thread pool run them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.arch.tensors import count_parameters
+from slm_cli.arch.lookups import LOOK_BACK, looks_back, ngram_rows
+from slm_cli.arch.tensors import count_parameters, count_table_parameters
 from slm_cli.decode import fused
 from slm_cli.decode.backend import Backend, Span
 from slm_cli.decode.cpu.cache import KVCache
@@ -40,10 +42,14 @@ class CpuBackend(Backend):
         if threads is not None and threads < 1:
             raise UsageError(f"The number of threads must be at least 1, not {threads}.")
         self.config = config
-        worthwhile = 1 + count_parameters(config) // config.n_layer // _WEIGHTS_PER_THREAD
+        multiplied = count_parameters(config) - count_table_parameters(config)
+        worthwhile = 1 + multiplied // config.n_layer // _WEIGHTS_PER_THREAD
         self._pool = ThreadPool(min(threads or min(worthwhile, _MAX_DEFAULT_THREADS), usable_cpus()))
         self._weights = Weights(config, weights, quantize is not None, self._pool)
         self._cache = KVCache(config, "fp16" if quantize else "fp32")
+        # If the model looks back: each slot's tokens, after the zeros that stand for those before the start.
+        self._history: defaultdict[int, list[int]] = defaultdict(lambda: [0] * LOOK_BACK)
+        self._looks_back = looks_back(config)
         self._logits = zeros(1, padded(config.vocab_size))
         self._heads: dict[int, Program] = {}  # by the first row of logits that they write
         self._build_programs()  # now, so that compiling is never timed as generation
@@ -64,12 +70,14 @@ class CpuBackend(Backend):
 
     def copy(self, source: int, target: int, length: int) -> None:
         self._cache.copy(source, target, length)
+        self._history[target] = self._history[source][: LOOK_BACK + length]
 
     def forward(self, spans: Sequence[Span]) -> np.ndarray:
         tokens: list[int] = []
         positions: list[int] = []
         caches: list[int] = []
         wanted: list[bool] = []
+        keys: list[tuple[int, int, int]] = []
         for slot, start, new, outputs in spans:
             count = len(new)
             self._check(start, new, outputs)
@@ -78,14 +86,28 @@ class CpuBackend(Backend):
             caches.extend([self._cache.addresses[slot]] * count)
             wanted.extend([False] * (count - outputs) + [True] * outputs)
             self._cache.filled[slot] = start + count
+            if self._looks_back:
+                keys += self._lookup_keys(slot, start, new)
         if (outputs := sum(wanted)) > len(self._logits):
             self._logits, self._heads = zeros(outputs, self._logits.shape[1]), {}
         done, passes = 0, math.ceil(len(tokens) / self._pass.rows)
         for index in range(passes):
             rows = slice(len(tokens) * index // passes, len(tokens) * (index + 1) // passes)
+            if keys:
+                for name, column in zip(
+                    ("previous", "bigram", "trigram"), zip(*keys[rows], strict=True), strict=True
+                ):
+                    self._pass.keys[name][: len(column)] = column
             self._run_body(tokens[rows], positions[rows], caches[rows])
             done += self._run_head(wanted[rows], done)
         return self._logits[:outputs, : self.config.vocab_size]
+
+    def _lookup_keys(self, slot: int, start: int, tokens: Sequence[int]) -> list[tuple[int, int, int]]:
+        """Record the tokens, and return for each the previous one and the rows of its two n-grams."""
+        history, rows = self._history[slot], max(1, self.config.ngram_rows)
+        history[LOOK_BACK + start :] = map(int, tokens)
+        triples = zip(history[start + 2 :], history[start + 1 :], history[start:], strict=False)
+        return [(previous, *ngram_rows(token, previous, first, rows)) for token, previous, first in triples]
 
     def _check(self, start: int, tokens: Sequence[int], outputs: int) -> None:
         """The kernels check no bounds."""

@@ -1,5 +1,7 @@
 """The steps of `decode.fused` as calls of CPU kernels, for prefill and decoding, floats and int8."""
 
+from typing import get_args
+
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
@@ -7,14 +9,15 @@ from slm_cli.decode import fused
 from slm_cli.decode.cpu.cache import KVCache
 from slm_cli.decode.cpu.layout import GROUP, MAX_TILE, THREAD_ROWS, Epilogue, NormKind, padded, zeros
 from slm_cli.decode.cpu.native import kernel
-from slm_cli.decode.cpu.thread_pool import Phase, Program
+from slm_cli.decode.cpu.thread_pool import Call, Phase, Program
 from slm_cli.decode.cpu.weights import Weights
 
 
 class ForwardPass:
     """The buffers for one pass of up to `rows` tokens, and the programs that use them.
 
-    The caller fills `tokens`, `positions` and `caches` (the address of each row's slot).
+    The caller fills `tokens`, `positions` and `caches` (the address of each row's slot), and for a
+    model that looks back, the other `keys`.
     """
 
     def __init__(self, config: ModelConfig, weights: Weights, cache: KVCache, threads: int) -> None:
@@ -22,9 +25,11 @@ class ForwardPass:
         self.rows = rows = min(threads, 8) * THREAD_ROWS
         self.length = max(cache.length, min(config.block_size, 2048))  # positions that the buffers cover
         self.tokens, self.positions, self.caches = np.zeros((3, rows), np.int64)
+        self.keys = {key: np.zeros(rows, np.int64) for key in get_args(fused.Key)} | {"token": self.tokens}
         widths = fused.buffer_widths(config)
         # Each buffer has a spare row, and the RoPE table several, because kernels read whole vectors.
         self.buffers = {name: zeros(rows + 1, padded(width)) for name, width in widths.items()}
+        self._looked_up = zeros(rows, padded(max(config.n_embd, config.kv_dim)))
         self._queries = zeros(rows + 1, config.n_head * padded(config.head_dim))
         self._rope = fused.rope_table(config, GROUP + (self.length if config.positions == "rope" else 0))
         widest_input = padded(max(config.n_embd, config.q_dim, config.ffn_dim))
@@ -41,7 +46,12 @@ class ForwardPass:
         for step in fused.body(self.config):
             match step:
                 case fused.Embed():
-                    phases.append(self._embed())
+                    positions = "positions" if self.config.positions == "learned" else ""
+                    phases.append(Phase(self._look_up("embed", self.tokens, self.buffers["x"], positions)))
+                case fused.Normalize():
+                    phases.append(self._normalize(step))
+                case fused.AddRows():
+                    phases.append(self._add_rows(step))
                 case fused.Linear():
                     phases.append(self._linear(step, self.buffers[step.target]))
                 case fused.Attention():
@@ -51,15 +61,39 @@ class ForwardPass:
     def head(self, logits: np.ndarray) -> Program:
         return Program([self._linear(fused.head(self.config), logits)])
 
-    def _embed(self) -> Phase:
-        table, x = self.weights.matrices["embed"], self.buffers["x"]
-        position_stride = table.width if self.config.positions == "learned" else 0  # 0 adds only zeros
-        look_up = (
-            kernel("embedding.look_up", table.format), *self._scratch, x, x.shape[1],
-            self.tokens, table.data, table.width, table.inv_factors, table.offsets,
-            self.positions, self._vector("positions"), position_stride,
+    def _look_up(self, name: str, keys: np.ndarray, out: np.ndarray, position_table: str = "") -> Call:
+        table = self.weights.matrices[name]
+        position_stride = table.width if position_table else 0  # 0 adds only zeros
+        return (
+            kernel("embedding.look_up", table.format), *self._scratch, out, out.shape[1],
+            keys, table.data, table.width, table.inv_factors, table.offsets,
+            self.positions, self._vector(position_table), position_stride,
         )  # fmt: skip
-        return Phase(look_up)
+
+    def _normalize(self, step: fused.Normalize) -> Phase:
+        x, norm = self.buffers["x"], NormKind[self.config.norm]
+        gain, bias = self._vector(step.norm), self._vector(f"{step.norm}.bias")
+        return Phase(
+            (
+                kernel("embedding.normalize_rows"),
+                x,
+                x.shape[1],
+                self.config.n_embd,
+                norm,
+                gain,
+                bias,
+                self._eps,
+            )
+        )
+
+    def _add_rows(self, step: fused.AddRows) -> Phase:
+        target, found = self.buffers[step.target], self._looked_up
+        width = self.weights.matrices[step.table].width
+        add_rows = (
+            kernel("embedding.add_rows"), target.ravel()[step.start :], target.shape[1],
+            found, found.shape[1], width, self.config.head_dim if step.repeats > 1 else width, step.repeats,
+        )  # fmt: skip
+        return Phase(self._look_up(step.table, self.keys[step.key], found), add_rows)
 
     def _linear(self, step: fused.Linear, target: np.ndarray) -> Phase:
         matrix, source = self.weights.matrices[step.weight], self.buffers[step.source]

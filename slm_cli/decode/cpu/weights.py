@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.arch.tensors import count_parameters, tensor_table
+from slm_cli.arch.tensors import count_parameters, count_table_parameters, tensor_table
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, padded, zeros
 from slm_cli.decode.cpu.native import has_wide_vectors, kernel
 from slm_cli.decode.cpu.thread_pool import Call, Phase, Program, ThreadPool
@@ -51,7 +51,8 @@ class Weights:
         self._int8, self._pool = int8, pool
         table = tensor_table(config)
         self._count = count_parameters(config)
-        self._use_bf12 = self._count >= BF12_MIN_PARAMETERS and has_wide_vectors()
+        read_per_token = self._count - count_table_parameters(config)
+        self._use_bf12 = read_per_token >= BF12_MIN_PARAMETERS and has_wide_vectors()
         self._arena = np.empty(0, np.uint8)
         head = "embed" if config.tied else "head"
         for name, spec in table.items():

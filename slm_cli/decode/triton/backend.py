@@ -177,7 +177,9 @@ class TritonBackend(GraphBackend):
         gpu = Gpu.of(self.device)
         if gpu.capability < _OLDEST_CAPABILITY:
             raise NotImplementedError("they need a GPU of compute capability 7.5 or later")
-        return ForwardPass(gpu, self.model, self.cache, self._rope_table, self._samplers, *shape)
+        return ForwardPass(
+            gpu, self.model, self.cache, self.history, self._rope_table, self._samplers, *shape
+        )
 
     def _drop_passes(self) -> None:
         """They hold the cache's addresses."""
@@ -250,6 +252,8 @@ class TritonBackend(GraphBackend):
         expected_cache = cached()
         for part in self.cache[-1]:
             part[slots, :, positions] = 0
+        if self.history is not None:
+            self.history[slots, positions] = 0
         results = self._replay(shape, spans)
         strictness = 10 if self.dtype == torch.float32 else 1
         _compare("keys and values", cached(), expected_cache, _CACHE_TOLERANCE / strictness)

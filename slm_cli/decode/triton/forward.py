@@ -9,6 +9,7 @@ from slm_cli.decode.torch_backend import KVCache
 from slm_cli.decode.triton.attention import Attention
 from slm_cli.decode.triton.launch import NO_SLOT, Gpu, Launch
 from slm_cli.decode.triton.linear import embed, linear
+from slm_cli.decode.triton.lookups import add_rows, normalize
 from slm_cli.decode.triton.sampler import DeviceSamplers
 from slm_cli.model.arrays import copy_into
 from slm_cli.model.transformer import Transformer
@@ -31,6 +32,7 @@ class ForwardPass:
         gpu: Gpu,
         model: Transformer,
         cache: KVCache,
+        history: Tensor | None,
         rope_table: Tensor | None,
         samplers: DeviceSamplers,
         rows: int,
@@ -56,8 +58,20 @@ class ForwardPass:
                 case fused.Embed():
                     positions = self._weight("positions")
                     self.launches.append(
-                        embed(self.inputs, samplers.last_tokens, table, positions, buffers["x"])
+                        embed(self.inputs, samplers.last_tokens, table, positions, buffers["x"], history)
                     )
+                case fused.Normalize():
+                    gain, bias = self._weights[f"{step.norm}.weight"], self._weights.get(f"{step.norm}.bias")
+                    self.launches.append(normalize(gpu, config, buffers["x"], gain, bias))
+                case fused.AddRows():
+                    assert history is not None
+                    operands = (
+                        self.inputs,
+                        history,
+                        self._weights[f"{step.table}.weight"],
+                        buffers[step.target],
+                    )
+                    self.launches.append(add_rows(gpu, step, config.head_dim, *operands))
                 case fused.Linear():
                     self.launches.append(self._linear(step))
                 case fused.Attention():

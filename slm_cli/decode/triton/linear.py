@@ -19,12 +19,18 @@ _MAX_STAGES = 6
 
 
 @triton.jit
-def _embed(inputs, last_tokens, table, position_table, x, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _embed(
+    inputs, last_tokens, table, position_table, x, history, length, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
     row = tl.program_id(0)
     inputs += row * INPUT_COLUMNS
     token = tl.load(inputs + TOKEN)
     if token < 0:  # PENDING
         token = tl.load(last_tokens + tl.load(inputs + SLOT))
+    if history is not None:
+        slot = tl.load(inputs + SLOT)
+        place = slot.to(tl.int64) * length + tl.load(inputs + POSITION)
+        tl.store(history + place, token, (slot >= 0) & (tl.program_id(1) == 0))
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channel < WIDTH
     value = tl.load(table + token * WIDTH + channel, inside).to(tl.float32)
@@ -33,11 +39,19 @@ def _embed(inputs, last_tokens, table, position_table, x, WIDTH: tl.constexpr, B
     tl.store(x + row * WIDTH + channel, value, inside)
 
 
-def embed(inputs: Tensor, last_tokens: Tensor, table: Tensor, positions: Tensor | None, x: Tensor) -> Launch:
+def embed(
+    inputs: Tensor,
+    last_tokens: Tensor,
+    table: Tensor,
+    positions: Tensor | None,
+    x: Tensor,
+    history: Tensor | None,
+) -> Launch:
     """It opens a pass, and is launched without PDL so that all earlier work has ended before any of it."""
     (rows, width), block = x.shape, 1024
     grid = rows, triton.cdiv(width, block)
-    return Launch(_embed, grid, inputs, last_tokens, table, positions, x, width, block)
+    length = 0 if history is None else history.shape[1]
+    return Launch(_embed, grid, inputs, last_tokens, table, positions, x, history, length, width, block)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from slm_cli.arch.lookups import looks_back
 from slm_cli.arch.zoo import PRESETS
 from slm_cli.decode.triton.forward import ForwardPass
 from slm_cli.decode.triton.launch import Gpu, compile_in_parallel
@@ -41,8 +42,9 @@ def launches(gpu, config, rows, decoding):
         model = Transformer(replace(config, n_layer=1), initialise=False).to(dtype)
         cache = torch.empty((2, config.n_kv_head, 256, config.head_dim), dtype=dtype)
         table = torch.empty((256, config.head_dim)) if config.positions == "rope" else None
+        history = torch.empty((2, 256), dtype=torch.int64) if looks_back(config) else None
         samplers = DeviceSamplers(2, config.vocab_size, device)
-        return ForwardPass(gpu, model, [(cache, cache)], table, samplers, rows, decoding).launches
+        return ForwardPass(gpu, model, [(cache, cache)], history, table, samplers, rows, decoding).launches
 
 
 def check(capability, wide):
@@ -63,6 +65,8 @@ def check(capability, wide):
         one_row, largest = launches(gpu, config, 1, True), launches(gpu, config, 256, True)
         write_kv = launches(gpu, config, 16, False)[2]
         chosen = [*one_row[:4], one_row[-4], one_row[-1], largest[-4], largest[-2], write_kv]
+        sprint = launches(gpu, PRESETS["sprint"], 1, True)
+        chosen += [*sprint[:2], sprint[3], sprint[5]]  # the embedding, its norm, trigrams and queries
     compile_in_parallel(chosen, torch.device("cpu"))
     shared = {}
     for launch in chosen:

@@ -65,7 +65,16 @@ def passes(model, rows, decoding, cache_from, gpu=None):
     samplers = DeviceSamplers(cache_from.slots, config.vocab_size, DEVICE)
     samplers.load([(slot, 0, Sampler(Sampling(), [])) for slot in range(cache_from.slots)], config.vocab_size)
     table = table if config.positions == "rope" else None
-    return ForwardPass(gpu or launch.Gpu.of(DEVICE), model, cache_from.cache, table, samplers, rows, decoding)
+    return ForwardPass(
+        gpu or launch.Gpu.of(DEVICE),
+        model,
+        cache_from.cache,
+        cache_from.history,
+        table,
+        samplers,
+        rows,
+        decoding,
+    )
 
 
 def kernel_logits(model, tokens, rows):
@@ -101,7 +110,8 @@ def test_generated_configs_match_torch(config, rows, half):
         ("smolgpt", {"n_layer": 2, "head_dim": 6}),
         ("cyberslm", {"bias": True, "n_embd": 136, "head_dim": 20}),
         ("gpt2", {"head_dim": 17, "qk_norm": True, "n_head": 36}),
-        ("minigpt", {"norm_bias": False, "n_embd": 136, "head_dim": 2}),
+        ("minigpt", {"norm_bias": False, "n_embd": 136, "head_dim": 2, "embed_norm": True}),
+        ("sprint", {"n_layer": 2, "head_dim": 6, "n_embd": 72}),
     ],
 )
 def test_each_kind_of_block_matches_torch(name, changes, rows):
@@ -140,7 +150,10 @@ def test_wide_matrices_take_their_own_tiles(monkeypatch):
 def test_the_rule_for_dependent_launch_holds_and_no_access_strays(rows, decoding, monkeypatch):
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    model = build(small_config("gpt2", n_layer=2, n_embd=12, n_head=2, n_kv_head=1, positions="rope"))
+    sprint = {"embed_norm": True, "ngram_rows": 50, "qkv_embeddings": True}
+    model = build(
+        small_config("gpt2", n_layer=2, n_embd=12, n_head=2, n_kv_head=1, positions="rope", **sprint)
+    )
     eager = TorchBackend(model)
     eager.reserve(2, 40)
     forward = passes(model, rows, decoding, eager, launch.Gpu(90, 227 << 10))
@@ -256,7 +269,7 @@ def assert_same(found, expected):
 
 
 def test_the_engine_behaves_as_on_the_cpu(caplog):
-    model = tiny(block_size=80)
+    model = tiny(block_size=80, ngram_rows=99, qkv_embeddings=True)  # these read PENDING tokens a step later
     ours, theirs = Engine(TritonBackend(model), BYTES), Engine(TorchBackend(model), BYTES)
     ours.backend.max_slots = theirs.backend.max_slots = 2
     long = "a prompt that goes through torch, and that is nearly as long as the context is"

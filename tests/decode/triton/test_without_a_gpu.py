@@ -24,6 +24,16 @@ def test_the_kernels_pass_their_tests_in_the_interpreter():
 
 def test_every_kernel_compiles_for_every_gpu_within_its_shared_memory(tmp_path):
     lines = python("tests.decode.triton.compile", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
-    kernels = ["_attend", "_embed", "_gemm", "_gemv", "_merge_splits", "_sample", "_write_kv"]
+    kernels = [
+        "_add_rows",
+        "_attend",
+        "_embed",
+        "_gemm",
+        "_gemv",
+        "_merge_splits",
+        "_normalize",
+        "_sample",
+        "_write_kv",
+    ]
     found = [[word.partition("=")[0] for word in line.split()] for line in lines.splitlines()]
     assert found == [[capability, *kernels] for capability in ("75", "80", "86", "89", "90", "120")]

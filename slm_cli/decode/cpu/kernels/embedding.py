@@ -2,8 +2,9 @@
 
 from slm_cli.decode.cpu.kernels.bf12 import unpack_bf12
 from slm_cli.decode.cpu.kernels.formats import PANEL, column_loader
+from slm_cli.decode.cpu.kernels.rowwise import normalize
 from slm_cli.decode.cpu.kernels.simd import LANES, Bytes, Floats, Kernel, Words, as_bytes, ceil_div, store
-from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES
+from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, NormKind
 
 
 def look_up(format: str) -> Kernel:
@@ -39,5 +40,33 @@ def look_up(format: str) -> Kernel:
                         signed = (w[2 * pair + i % 2] ^ 128) - 128  # sign extension
                         value = (value * signed + offsets[channel]) * inv_factors[channel]
                     out[row * stride + channel] = value + position_row[channel]
+
+    return kernel
+
+
+def normalize_rows() -> Kernel:
+    def kernel(
+        part: int, parts: int, rows: int, x: Floats, stride: int, width: int,
+        norm: int, gain: Floats, bias: Floats, eps: Floats,
+    ) -> None:  # fmt: skip
+        for row in range(rows * part // parts, rows * (part + 1) // parts):
+            own = x + row * stride
+            normalize(own, own, width, norm == NormKind.layer.value, gain, bias, eps[0])
+
+    return kernel
+
+
+def add_rows() -> Kernel:
+    def kernel(
+        part: int, parts: int, rows: int, out: Floats, stride: int, source: Floats, source_stride: int,
+        width: int, run: int, repeats: int,
+    ) -> None:  # fmt: skip
+        """out += source, with each `run` channels repeated. A thread takes the same rows as in `look_up`."""
+        for row in range(rows * part // parts, rows * (part + 1) // parts):
+            for index in range(width // run * repeats):
+                target = out + (row * stride + index * run)
+                added = source + (row * source_stride + index // repeats * run)
+                for i in range(run):
+                    target[i] += added[i]
 
     return kernel
