@@ -15,6 +15,7 @@ from slm_cli.data.corpus import (
     ARRAYS,
     BLOCK_TOKENS,
     FORMAT_VERSION,
+    TARGETS,
     TOKENS,
     VALIDATION,
     VOCABULARY,
@@ -188,7 +189,7 @@ def _write(
             f"Only one of {source.files[0]} and {validation.files[0]} holds conversations. Give two of a "
             f"kind, or leave the validation files out with {source.exclude_options(validation.files)}."
         )
-    if source.version > 1 and (unknown := _count_unknown(folder / TOKENS, source, tokenizer)):
+    if source.version > 1 and (unknown := _count_unknown(folder, source, tokenizer)):
         reader.counts["unknown"] = unknown
     if reader.is_chat:
         tokenizer = tokenizer.with_settings(chat_template=template_of(tokenizer))
@@ -205,21 +206,28 @@ def _write(
     )
 
 
-def _count_unknown(tokens: Path, source: Source, tokenizer: Tokenizer) -> int:
-    """How often the vocabulary had no token for the text. Too often is refused."""
+def _count_unknown(folder: Path, source: Source, tokenizer: Tokenizer) -> int:
+    """How often the vocabulary had no token for the text. Too often is refused, in all or in replies."""
     if tokenizer.unk_id in (None, tokenizer.eos_id, tokenizer.bos_id):
         return 0
-    unknown = total = 0
-    with tokens.open("rb") as file:
+    unknown = total = unknown_in_replies = total_in_replies = 0
+    with (folder / TOKENS).open("rb") as file:
         while len(ids := np.fromfile(file, id_type(tokenizer), BLOCK_TOKENS)):
-            unknown += int(np.count_nonzero(ids == tokenizer.unk_id))
+            is_unknown = ids == tokenizer.unk_id
+            if (folder / TARGETS).exists():
+                is_reply = np.fromfile(folder / TARGETS, np.bool_, len(ids), offset=total)
+                unknown_in_replies += int(np.count_nonzero(is_unknown & is_reply))
+                total_in_replies += int(np.count_nonzero(is_reply))
+            unknown += int(np.count_nonzero(is_unknown))
             total += len(ids)
-    if unknown > MAX_UNKNOWN_SHARE * total:
-        raise SlmError(
-            f"The vocabulary {tokenizer} cannot spell the text of {source}: {unknown / total:.0%} of its "
-            "tokens are the unknown token, <unk>. Use a model or a --tokenizer that covers this script; "
-            "bytes, gpt2 and those of slm train-tokenizer cover all."
-        )
+    shares = {"tokens": unknown / total, "replies' tokens": unknown_in_replies / max(total_in_replies, 1)}
+    for what, share in shares.items():
+        if share > MAX_UNKNOWN_SHARE:
+            raise SlmError(
+                f"The vocabulary {tokenizer} cannot spell the text of {source}: {share:.0%} of its {what} "
+                "are the unknown token, <unk>. Use a model or a --tokenizer that covers this script; "
+                "bytes, gpt2 and those of slm train-tokenizer cover all."
+            )
     return unknown
 
 

@@ -203,6 +203,10 @@ def test_unknown_tokens_are_counted_and_many_are_refused(save, slm):
     save("most.txt", "съешь же ещё этих мягких булок " * 50)
     error = slm("prepare", "most.txt", "--tokenizer=latin.model", status=1).err
     assert re.search(r"most\.txt: \d\d% of its tokens are the unknown token", error)
+    save("replies.jsonl", json.dumps({"prompt": english, "completion": "съешь же"}))
+    assert (
+        "of its replies' tokens" in slm("prepare", "replies.jsonl", "--tokenizer=latin.model", status=1).err
+    )
 
 
 @pytest.mark.parametrize(
