@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 
-from slm_cli.arch.tensors import count_parameters
+from slm_cli.arch.tensors import count_parameters, count_table_parameters
 from slm_cli.recipe import AUTO_PRESET, Recipe
 
 LEAN_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
@@ -20,10 +20,15 @@ def restart_if_large(recipe: Recipe) -> None:
     """Become the same command under `LEAN_MALLOC`, unless the model is too small to repay the moment."""
     if sys.platform != "linux" or sys.argv[1:2] != ["train"] or LEAN_MALLOC.keys() & os.environ.keys():
         return
-    if recipe.preset == AUTO_PRESET and not recipe.train.init_from:  # what a CPU can train in time is small
-        return
-    if recipe.train.init_from or count_parameters(recipe.model_config(vocab_size=1)) > _LARGE_MODEL:
+    if recipe.train.init_from or _is_large(recipe):
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | LEAN_MALLOC)
+
+
+def _is_large(recipe: Recipe) -> bool:
+    if recipe.preset == AUTO_PRESET:  # what a CPU can train well in the time that people give it is small
+        return False
+    config = recipe.model_config(vocab_size=1)
+    return count_parameters(config) - count_table_parameters(config) > _LARGE_MODEL
 
 
 def keep_freed_memory() -> None:

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from slm_cli.arch.tensors import count_parameters
+from slm_cli.arch.zoo import portability_note
 from slm_cli.cli.output import console, notice, printable, progress_bar
 from slm_cli.numbers import short_bytes, short_count, short_duration
 from slm_cli.train.callback import Callback, RunEstimate
@@ -39,6 +40,7 @@ def describe(run: RunEstimate) -> list[str]:
         f"on embeddings {hparams.embedding_decay:.2g}; dropout {hparams.dropout:.2g}; "
         f"weight average {hparams.average:.2g}",
         "Why": run.reason or "",
+        "Export": f"none: {note}" if (note := portability_note(config)) else "",
         "Device": f"{run.hardware}, micro-batch {run.micro_batch}",
         "Memory": f"about {short_bytes(run.memory)}",
     }

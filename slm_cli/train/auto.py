@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import parameters_by_component
@@ -18,6 +18,7 @@ from slm_cli.errors import SlmError
 from slm_cli.numbers import short_bytes, short_count
 from slm_cli.recipe import Recipe, TokenizerSection
 from slm_cli.settings import ConfigError
+from slm_cli.train.initial import planned_vocab_size
 
 AUTO_BASE = "smolgpt"
 
@@ -59,6 +60,13 @@ class AutoChoices:
         return replace(recipe, preset=AUTO_BASE, model=self.model | recipe.model, tokenizer=tokenizer)
 
 
+class _Candidate(NamedTuple):
+    model: dict[str, Any]
+    config: ModelConfig
+    tokens: float  # that it would train on
+    data_tokens: float
+
+
 def choose_model(recipe: Recipe, sources: Sequence[Source], tokens_in_time: Budget) -> AutoChoices:
     """Climb a ladder of sizes while the budget still trains the next one well."""
     train = recipe.train
@@ -70,34 +78,29 @@ def choose_model(recipe: Recipe, sources: Sequence[Source], tokens_in_time: Budg
     is_chat = any(map(_holds_conversations, sources))
     given_vocabulary = _given_vocabulary(recipe, sources)
 
-    def candidate(layers: int, width: int) -> tuple[dict[str, Any], ModelConfig, float, float]:
-        """The settings, the config, the tokens that it would train on, and the tokens of the data."""
+    def candidate(layers: int, width: int) -> _Candidate:
         layers, width = recipe.model.get("n_layer", layers), recipe.model.get("n_embd", width)
         vocab_size = given_vocabulary or _vocab_size(width, data_bytes)
-        model = _model_settings(layers, width, vocab_size, is_chat)
-        model = {key: value for key, value in model.items() if not _is_overruled(key, recipe)}
-        config = preset(AUTO_BASE, **model | recipe.model, vocab_size=vocab_size)
         data_tokens = data_bytes / _bytes_per_token(vocab_size)
-        tokens = (
-            tokens_in_time(config) if train.minutes else train.tokens or (train.epochs or 1) * data_tokens
-        )
-        return model, config, tokens, data_tokens
+        model = _model_settings(layers, width, is_chat)
+        # A head of its own learns sooner, unless it has more weights than the data has tokens to fit them.
+        model["tied"] = vocab_size * width > data_tokens
+        if recipe.model.keys() & {"n_embd", "head_dim", "n_kv_head"}:
+            del model["n_head"]  # the preset's proportions then give heads that fit
+        config = preset(AUTO_BASE, **model | recipe.model, vocab_size=vocab_size)
+        if train.minutes:
+            return _Candidate(model, config, tokens_in_time(config), data_tokens)
+        return _Candidate(model, config, train.tokens or (train.epochs or 1) * data_tokens, data_tokens)
 
-    model, config, tokens, data_tokens = candidate(*_LADDER[0])
-    limit = "it is the largest on offer"
-    for rung in _LADDER[1:]:
-        larger = candidate(*rung)
-        _, next_config, next_tokens, next_data_tokens = larger
-        parameters = _block_parameters(next_config)
-        if parameters > _MAX_PARAMETERS_PER_TOKEN * next_data_tokens:
-            limit = "a larger one would only memorise the text"
+    chosen, limit = candidate(*_LADDER[0]), "it is the largest on offer"
+    for layers, width in _LADDER[1:]:
+        larger = candidate(layers, width)
+        if obstacle := _obstacle(larger):
+            limit = f"a larger one would {obstacle}"
             break
-        # Once the data is repeated very often, more epochs gain less than a larger model does.
-        if next_tokens < min(_TOKENS_PER_PARAMETER * parameters, _MAX_EPOCHS * next_data_tokens):
-            limit = "a larger one would see too few tokens"
-            break
-        model, config, tokens, data_tokens = larger
+        chosen = larger
 
+    model, config, tokens, data_tokens = chosen
     share = min(1.0, _HEADROOM * tokens / data_tokens) if math.isfinite(data_tokens) else 1.0
     amount = short_bytes(data_bytes) if math.isfinite(data_bytes) else "a stream"
     reason = (
@@ -110,7 +113,19 @@ def choose_model(recipe: Recipe, sources: Sequence[Source], tokens_in_time: Budg
     return AutoChoices(model, None if given_vocabulary else config.vocab_size, share, max_data_tokens, reason)
 
 
-def _model_settings(layers: int, width: int, vocab_size: int, is_chat: bool) -> dict[str, Any]:
+def _obstacle(candidate: _Candidate) -> str | None:
+    """Why this model is too large, if it is."""
+    parameters = _block_parameters(candidate.config)
+    if parameters > _MAX_PARAMETERS_PER_TOKEN * candidate.data_tokens:
+        return "only memorise the text"
+    # Once the data is repeated very often, more epochs gain less than a larger model does.
+    if candidate.tokens < min(_TOKENS_PER_PARAMETER * parameters, _MAX_EPOCHS * candidate.data_tokens):
+        return "see too few tokens"
+    return None
+
+
+def _model_settings(layers: int, width: int, is_chat: bool) -> dict[str, Any]:
+    """A small model cannot use a long context, and pays for it in attention. Conversations must fit whole."""
     context = max(64, 2 ** round(math.log2(width * layers / 4)))
     context = min(max(context, 512 if is_chat else 0), 1024)
     head_dim = 64 if width >= 256 else 32 if width % 32 == 0 else 16
@@ -120,18 +135,12 @@ def _model_settings(layers: int, width: int, vocab_size: int, is_chat: bool) -> 
         "n_head": width // head_dim,
         "block_size": context,
         "rope_theta": 1000.0 if context <= 128 else 10_000.0,
-        "tied": vocab_size > _BYTES,
     }
 
 
-def _is_overruled(key: str, recipe: Recipe) -> bool:
-    """With a shape of its own, the recipe gets the preset's heads for that shape."""
-    return key == "n_head" and not recipe.model.keys().isdisjoint({"n_embd", "head_dim", "n_kv_head"})
-
-
 def _vocab_size(width: int, data_bytes: float) -> int:
-    """The head should cost no more than the blocks, and each piece should be seen a few hundred times."""
-    size = 2 ** math.floor(math.log2(max(1, min(32 * width, data_bytes / 200, 32_768))))
+    """The head should cost about what the blocks do, and each piece should occur dozens of times."""
+    size = 2 ** math.floor(math.log2(max(1, min(32 * width, data_bytes / 100, 32_768))))
     return size if size >= 512 else _BYTES
 
 
@@ -147,7 +156,7 @@ def _block_parameters(config: ModelConfig) -> int:
 
 def _given_vocabulary(recipe: Recipe, sources: Sequence[Source]) -> int | None:
     if recipe.tokenizer != TokenizerSection():
-        return recipe.vocab_size()
+        return planned_vocab_size(recipe)
     brought = next(filter(None, map(prepared_tokenizer, sources)), None)
     if brought is None and any(source.is_token_files for source in sources):
         return recipe.vocab_size()  # GPT-2's, as for every recipe

@@ -15,7 +15,7 @@ from slm_cli.train.callback import RunEstimate
 from slm_cli.train.execution import Execution
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.hyperparameters import Hyperparameters, choose_context, choose_hyperparameters
-from slm_cli.train.initial import initial_model
+from slm_cli.train.initial import initial_model, planned_vocab_size
 from slm_cli.train.plan import Plan, data_spec, make_plan, predict_budget, resolve_auto
 from slm_cli.train.speed import tokens_per_second
 
@@ -33,8 +33,8 @@ def dry_run(recipe: Recipe, device: str, ranks: int, progress: Progress) -> RunE
     recipe, auto = resolve_auto(recipe, hardware, ranks, saved.info if saved else {})
     if saved or recipe.train.init_from:
         config = initial_model(recipe, data_spec(recipe).sources, saved, progress).config
-    else:  # without training a tokenizer, which would read the dataset
-        config = recipe.model_config()
+    else:
+        config = recipe.model_config(planned_vocab_size(recipe))
     return replace(estimate_recipe(recipe, config, hardware, ranks), reason=auto.reason if auto else None)
 
 

@@ -45,7 +45,8 @@ def tokenizer_request(recipe: Recipe) -> str:
 def refuse_changes(
     recipe: Recipe, saved: Checkpoint, now: Identity, changed_files: Callable[[], list[str]] = list
 ) -> None:
-    before = dict(saved.info["identity"])
+    # The config supplies the settings that did not exist when the run was saved.
+    before = {f"model.{key}": value for key, value in saved.config.to_dict().items()} | saved.info["identity"]
     chosen = _chosen(saved)
     if saved.info["run_version"] == 1:  # it had these values where a run now has "auto"
         defaults = {"train.weight_decay": 0.1, "model.dropout": 0.0}

@@ -31,6 +31,8 @@ class InitialModel:
     tokenizer: Tokenizer
     weights: Mapping[str, np.ndarray] | None = None
     """None for a model that is initialised at random."""
+    trained_on: Sequence[str] = ()
+    """Digests of the data that those weights have seen."""
 
 
 def initial_model(
@@ -46,11 +48,16 @@ def initial_model(
         refuse_changes(recipe, saved, identify(recipe, config))
         if saved.state:
             _check_tokenizer(recipe, sources, saved, progress)
-            return InitialModel(config, saved.tokenizer, saved.weights)
+            return InitialModel(config, saved.tokenizer, saved.weights, saved.info.get("trained_on", ()))
     if recipe.train.init_from:
         return _pretrained(recipe, recipe.train.init_from)
     tokenizer = _make_tokenizer(recipe, sources, progress, is_vocab_size_exact)
     return InitialModel(recipe.model_config(tokenizer.size), tokenizer)
+
+
+def planned_vocab_size(recipe: Recipe) -> int:
+    """Without training a tokenizer, which would read the data."""
+    return open_tokenizer(recipe.tokenizer.path).size if recipe.tokenizer.path else recipe.vocab_size()
 
 
 def _resumed_config(recipe: Recipe, saved: Checkpoint) -> ModelConfig:
@@ -110,7 +117,9 @@ def _pretrained(recipe: Recipe, location: str) -> InitialModel:
         tokenizer = open_checkpoint(location, tokenizer=named, settings=settings).tokenizer
     if recipe.preset:
         log.info("The model is that of %s, not the recipe's.", location)
-    return InitialModel(checkpoint.config, tokenizer, checkpoint.weights)
+    return InitialModel(
+        checkpoint.config, tokenizer, checkpoint.weights, checkpoint.info.get("trained_on", ())
+    )
 
 
 def _overrides(recipe: Recipe, section: str, settings: Mapping[str, Any]) -> dict[str, Any]:

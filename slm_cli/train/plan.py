@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -46,6 +46,7 @@ class Plan:
     data: TrainingData
     hparams: Hyperparameters
     auto: AutoChoices | None = None
+    trained_on_before: Sequence[str] = ()
 
     @property
     def epochs(self) -> float:
@@ -61,6 +62,7 @@ class Plan:
         """What each checkpoint keeps of the plan, for a resume to go on with and to check against."""
         data = self.data
         contents = zip(data.spec.sources, data.corpora, strict=True)
+        digests = [digest for pair in contents for digest in content_digests(*pair)]
         return {
             "recipe": self.recipe.name,
             "identity": identify(self.recipe, self.config, data.tokenizer, data.digest),
@@ -70,7 +72,7 @@ class Plan:
             "auto": self.auto and asdict(self.auto),
             "read_tokens": data.max_tokens if any(source.is_stream for source in data.spec.sources) else None,
             "data_decisions": data.decisions,
-            "trained_on": [digest for pair in contents for digest in content_digests(*pair)],
+            "trained_on": list(dict.fromkeys([*self.trained_on_before, *digests])),
         }
 
 
@@ -123,7 +125,8 @@ def make_plan(
         hparams = choose_hyperparameters(replace(recipe, train=train), model.config, context, data)
         if train.batch_tokens not in (None, hparams.batch_tokens):
             log.info("The batch is %d tokens, a whole number of sequences.", hparams.batch_tokens)
-    return Plan(recipe, replace(model.config, dropout=hparams.dropout), data, hparams, auto), model.weights
+    config = replace(model.config, dropout=hparams.dropout)
+    return Plan(recipe, config, data, hparams, auto, model.trained_on), model.weights
 
 
 def resolve_auto(

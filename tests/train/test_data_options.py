@@ -56,7 +56,8 @@ def test_eval_says_when_it_is_given_the_training_data(here, slm):
         write_corpus(here / "ds" / name, words)
     (here / "ds/valid.txt").write_text("blue cat sleeps. " * 30)
     run("data.source=ds")
-    slm("convert", "run", "copy.pt")
+    run("train.init_from=run", "train.steps=2", "data.source=ds/more.txt", out="tuned")
+    slm("convert", "tuned", "copy.pt")
     for data, is_trained_on in (("ds/train.txt", True), ("ds/valid.txt", False), ("ds", False)):
         shown = slm("eval", "--ckpt=copy.pt", "--data", data, "--json")
         assert ("was trained on" in shown.err) == ("training_data" in json.loads(shown.out)) == is_trained_on
