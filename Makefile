@@ -48,7 +48,7 @@ bench: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-binary llama-cpp-python --editable '.[bench]'
 	$(BIN)/python -m benchmarks.generate
 
-# The Triton kernels without a GPU, far more widely than `make test`: about half an hour.
+# The Triton kernels without a GPU, far more widely than `make test`.
 triton-check: $(READY)
 	TRITON_INTERPRET=1 SLM_WIDE_SWEEP=1 $(BIN)/pytest --quiet tests/decode/triton/test_kernels.py
 	$(BIN)/python -m tests.decode.triton.compile --wide
