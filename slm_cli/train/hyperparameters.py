@@ -123,8 +123,8 @@ def choose_batch_size(train: TrainSection, config: ModelConfig, context: int, ep
 
 
 def _batch_factor(tokens: float) -> float:
-    """2 up to a million tokens, rising to 4 at fifty million."""
-    return min(max(2 * (tokens / 1e6) ** 0.18, 2), 4)
+    """2 up to four million tokens, rising to 4 at forty million."""
+    return min(max(2 * (tokens / 4e6) ** 0.3, 2), 4)
 
 
 def count_steps(train: TrainSection, batch_size: int, context: int, windows: int) -> int:

@@ -33,6 +33,8 @@ def choose_regularisation(
     # A model with fewer parameters than the data has tokens can memorise only part of it.
     capacity = min(1.0, count_parameters(config) / data_tokens)
     decay_per_step = _TIME_CONSTANTS_PER_EPOCH * capacity * (epochs - 1) / steps
+    if config.sprint_settings:  # it learns, and so memorises, about three times as fast
+        decay_per_step *= 3
     decay = min(decay_per_step, _MAX_DECAY_PER_STEP) / lr
     # Dropout slows learning, most in narrow models, so it joins in only where decay is not enough.
     doublings = max(0.0, math.log2(capacity * epochs / _EPOCHS_WITHOUT_DROPOUT))
