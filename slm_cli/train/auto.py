@@ -27,7 +27,8 @@ _LADDER = (
     (1, 48), (1, 64), (2, 64), (2, 96), (2, 128), (3, 128), (4, 128), (4, 192), (4, 256), (6, 256), (6, 384),
     (8, 512), (12, 640), (12, 768), (16, 1024),
 )  # fmt: skip
-_TOKENS_PER_PARAMETER = 8  # in the blocks
+# The fewest tokens for each parameter of the blocks: 4 at 200,000 parameters, rising slowly to 16 at 200M.
+_TOKENS_PER_PARAMETER, _REFERENCE_PARAMETERS, _GROWTH = 4, 200_000, 0.2
 _MAX_EPOCHS = 30
 _MAX_PARAMETERS_PER_TOKEN = 100
 _BYTES = 257
@@ -118,8 +119,9 @@ def _obstacle(candidate: _Candidate) -> str | None:
     parameters = _block_parameters(candidate.config)
     if parameters > _MAX_PARAMETERS_PER_TOKEN * candidate.data_tokens:
         return "only memorise the text"
+    needed = _TOKENS_PER_PARAMETER * parameters * (parameters / _REFERENCE_PARAMETERS) ** _GROWTH
     # Once the data is repeated very often, more epochs gain less than a larger model does.
-    if candidate.tokens < min(_TOKENS_PER_PARAMETER * parameters, _MAX_EPOCHS * candidate.data_tokens):
+    if candidate.tokens < min(needed, _MAX_EPOCHS * candidate.data_tokens):
         return "see too few tokens"
     return None
 
@@ -140,7 +142,7 @@ def _model_settings(layers: int, width: int, is_chat: bool) -> dict[str, Any]:
 
 def _vocab_size(width: int, data_bytes: float) -> int:
     """The head should cost about what the blocks do, and each piece should occur dozens of times."""
-    size = 2 ** math.floor(math.log2(max(1, min(32 * width, data_bytes / 100, 32_768))))
+    size = 2 ** round(math.log2(max(1, min(40 * width, data_bytes / 140, 32_768))))
     return size if size >= 512 else _BYTES
 
 

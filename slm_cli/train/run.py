@@ -48,7 +48,7 @@ def train(
     A budget in minutes counts from `started`, which is a `time.time()`, or else from this call.
     torch's random state and number of threads are as they were when this returns.
     """
-    folder, started = RunFolder(recipe.out), started or time.time()
+    folder, started = RunFolder(recipe.out), time.time() if started is None else started
     with memory.reporting_memory(), join_world(device) as world, ExitStack() as stack:
         if world.is_main:
             stack.enter_context(folder.owned())
