@@ -96,7 +96,9 @@ class Hyperparameters:
             return self.weight_decay
         if role in ("normed_embedding", "ngram_table", "qkv_table"):
             # A step decays by rate times decay, so at their higher rates these shrink as an embedding does.
-            return self.embedding_decay * self.lr_multiplier("embedding") / self.lr_multiplier(role)
+            decay = self.embedding_decay * self.lr_multiplier("embedding") / self.lr_multiplier(role)
+            # A rare n-gram's row memorises what followed it, and must forget that before the next epoch.
+            return 6 * decay if role == "ngram_table" else decay
         return self.embedding_decay if role in ("embedding", "head") else 0.0
 
 
