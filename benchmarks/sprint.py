@@ -19,7 +19,11 @@ SIZES = {
     "cpu": (2, 128, 256, 2048, 1_000_000),
     "gpu": (6, 384, 1024, 16384, 12_000_000),
 }
-SHARES = {"small": (0.5,), "cpu": (0.18, 0.25, 0.35, 0.5, 1), "gpu": (0.3, 0.45, 0.7)}  # of SmolGPT's tokens
+SHARES = {
+    "small": (0.2, 1),
+    "cpu": (0.16, 0.23, 0.33, 0.47, 0.7),
+    "gpu": (0.3, 0.45, 0.7),
+}  # of SmolGPT's tokens
 
 
 def settings_for(data: str, size: str) -> Settings:
@@ -46,22 +50,33 @@ def race(
 ) -> Iterator[Row]:
     """Train sprint on each budget in turn until it has matched every rival.
 
-    A rival's time is set against that of the first run that matches it, so the ratio is a lower bound.
+    If the first budget already matches a rival, the ratio of their times is only a lower bound.
     """
     for rival, result in rivals.items():
         yield Row(f"{name}: held-out loss", rival, [result.val_loss], "nats")
-    unmatched = dict(rivals)
+    unmatched, shorter = dict(rivals), None
     for tokens in budgets:
         run = train(settings | {"model.preset": "sprint", "train.tokens": tokens})
-        contender = f"sprint, {tokens:,} tokens"
+        contender = f"sprint, {tokens:,} tokens in {run.seconds:.1f} s"
         yield Row(f"{name}: held-out loss", contender, [run.val_loss], "nats")
         for rival in [rival for rival, result in unmatched.items() if run.val_loss <= result.val_loss]:
-            yield Row(f"{name}: time to the loss of {rival}", rival, [unmatched.pop(rival).seconds], "s")
-            yield Row(f"{name}: time to the loss of {rival}", contender, [run.seconds], "s")
+            task, result = f"{name}: time to the loss of {rival}", unmatched.pop(rival)
+            yield Row(task, rival, [result.seconds], "s")
+            if shorter:
+                yield Row(task, "sprint, interpolated", [_seconds_to(result.val_loss, shorter, run)], "s")
+            else:
+                yield Row(task, "sprint, at most", [run.seconds], "s")
         if not unmatched:
             return
+        shorter = run
     for rival, result in unmatched.items():
         yield Row(f"{name}: time to the loss of {rival}", f"{rival} (never matched)", [result.seconds], "s")
+
+
+def _seconds_to(loss: float, shorter: Result, longer: Result) -> float:
+    """Between two runs on either side of `loss`, which is taken to fall linearly with the log of time."""
+    share = (shorter.val_loss - loss) / (shorter.val_loss - longer.val_loss)
+    return shorter.seconds * (longer.seconds / shorter.seconds) ** share
 
 
 def measure(data: str, size: str, device: str, name: str = "Sprint") -> Iterator[Row]:

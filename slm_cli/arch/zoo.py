@@ -29,7 +29,7 @@ PRESETS = {
         qkv_bias=True, bias=True,
     ),
     "sprint": ModelConfig(
-        vocab_size=16384, n_layer=6, n_embd=384, n_head=6, n_kv_head=6, head_dim=64, ffn_dim=1152,
+        vocab_size=16384, n_layer=6, n_embd=384, n_head=6, n_kv_head=6, head_dim=64, ffn_dim=768,
         block_size=1024, rope_theta=100_000.0, qk_norm=True, activation="relu2", residual_init="zero",
         tied=False, embed_norm=True, ngram_rows=196_608, qkv_embeddings=True,
     ),

@@ -29,7 +29,7 @@ def estimate_memory(config: ModelConfig, train: TrainSection, hardware: Hardware
     tables = count_table_parameters(config)
     state = (count_parameters(config) - tables) * parameter_bytes
     # A lookup table has no moments. Off the CPU it has a dense gradient, and another while that accumulates.
-    # On a CPU, saving the average of the weights takes as much.
+    # On a CPU that room goes to the moving average and to the copy made while it is swapped in.
     state += tables * 3 * _FP32_BYTES
     # The fused loss has its own copy of the head, a sum of the head's gradients, and one chunk's gradient.
     head = 3 * _FP32_BYTES * config.vocab_size * config.n_embd

@@ -184,7 +184,7 @@ def test_only_models_that_use_the_settings_store_them(saved):
 
 def test_it_is_counted_inspected_and_copied(slm, saved):
     tables = 196_608 * 384 + 6 * 16384 * 384
-    blocks = 6 * (4 * 384 * 384 + 2 * 384 * 1152 + 2 * 384 + 2 * 64)
+    blocks = 6 * (4 * 384 * 384 + 2 * 384 * 768 + 2 * 384 + 2 * 64)
     assert f"{tables + blocks + 2 * 16384 * 384 + 2 * 384:,}" in slm("count-params", "sprint").out
     slm("convert", saved, saved.with_suffix(".pt"))
     report = json.loads(slm("inspect-ckpt", saved.with_suffix(".pt"), "--json").out)

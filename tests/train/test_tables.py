@@ -1,12 +1,16 @@
 """Training a model that has lookup tables."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from slm_cli.checkpoint.native import load_native
+import slm_cli
+from slm_cli.checkpoint.native import load_native, save_native
+from slm_cli.errors import SlmError
 from slm_cli.train.step import TrainStep
 from slm_cli.train.tables import RowwiseRmsProp
 from tests.runs import At, assert_identical, column, command, run, start
@@ -97,3 +101,30 @@ def test_it_fine_tunes_on_conversations(here):
     losses = column(here / "run", "val_loss")
     assert losses[-1] < losses[0]
     assert load_native(here / "run/best.safetensors").config.ngram_rows == 5003
+
+
+def test_the_banner_says_that_only_slm_runs_it(here, slm):
+    assert "only slm can run" in "".join(vars(slm(*command(*SPRINT), "--dry-run")).values())
+    assert "only slm" not in "".join(vars(slm(*command(), "--dry-run")).values())
+
+
+def test_tables_cannot_be_added_to_a_run_from_before_they_existed(here):
+    run("train.steps=2")
+    path = here / "run/latest.safetensors"
+    saved = load_native(path)
+    info = json.loads(json.dumps(saved.info))
+    info["identity"].pop("model.qkv_embeddings", None)
+    save_native(path, saved.config, saved.weights, saved.tokenizer, step=2, info=info, state=saved.state)
+    with pytest.raises(SlmError, match="qkv_embeddings: False before, True now"):
+        run("train.steps=4", "model.qkv_embeddings=true")
+
+
+def test_it_chats_and_evaluates_alike_on_torch_and_the_cpu_kernels(here, slm):
+    run(*SPRINT, "model.block_size=64", "train.steps=5")
+    score = "eval", "--ckpt=run", "--data=corpus.txt", "--json", "--device=cpu"
+    losses = [json.loads(slm(*score, f"--backend={name}").out)["loss"] for name in ("torch", "cpu")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+    question = [{"role": "user", "content": "red cat"}]
+    models = (slm_cli.load("run", backend=name, device="cpu") for name in ("torch", "cpu"))
+    first, second = (model.chat(question, temperature=0, max_new_tokens=8) for model in models)
+    assert first.token_ids == second.token_ids
