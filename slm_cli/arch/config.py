@@ -75,7 +75,7 @@ class ModelConfig:
         return asdict(self)
 
     def to_stored(self) -> dict[str, Any]:
-        """An older slm refuses a key that it does not know, so unused ones are left out."""
+        """Unused sprint settings are left out, so that an older slm can still read the file."""
         return {name: value for name, value in asdict(self).items() if value or name not in SPRINT_SETTINGS}
 
 

@@ -175,11 +175,12 @@ def saved(tmp_path):
 def test_only_models_that_use_the_settings_store_them(saved):
     def stored():
         with safe_open(saved, "np") as file:
-            return json.loads(file.metadata()["slm"])["config"].keys()
+            description = json.loads(file.metadata()["slm"])
+        return description["version"], description["config"].keys() & SPRINT_SETTINGS
 
-    assert stored() >= set(SPRINT_SETTINGS)
+    assert stored() == (2, set(SPRINT_SETTINGS))
     save_native(saved, small_config("smolgpt"), random_weights(small_config("smolgpt")), BYTES)
-    assert stored().isdisjoint(SPRINT_SETTINGS)
+    assert stored() == (1, set())
 
 
 def test_it_is_counted_inspected_and_copied(slm, saved):
