@@ -153,7 +153,8 @@ def choose_hyperparameters(
     # Pretrained weights must not be decayed away, and a run that holds nothing out means to memorise.
     auto = Regularisation()
     if data and data.is_held_out and not train.init_from:
-        auto = choose_regularisation(config, data.train.tokens, steps * batch_size / windows, lr, steps)
+        epochs = steps * batch_size / windows
+        auto = choose_regularisation(config, data.train.tokens, epochs, train.optimizer, lr, steps)
     return Hyperparameters(
         steps=steps,
         batch_size=batch_size,

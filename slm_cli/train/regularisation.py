@@ -12,6 +12,7 @@ _EPOCHS_WITHOUT_DROPOUT = 8
 _DROPOUT_PER_DOUBLING, _REFERENCE_WIDTH = 0.04, 384
 _MAX_DROPOUT = 0.2
 _AVERAGE_SPAN = 0.15
+_ADAMW_EPOCHS_PER_MUON_EPOCH = 8
 
 
 class Regularisation(NamedTuple):
@@ -24,12 +25,14 @@ class Regularisation(NamedTuple):
 
 
 def choose_regularisation(
-    config: ModelConfig, data_tokens: int, epochs: float, lr: float, steps: int
+    config: ModelConfig, data_tokens: int, epochs: float, optimizer: str, lr: float, steps: int
 ) -> Regularisation:
     """Weight decay is set by its time constant, 1 / (lr × decay) steps, which should be about one epoch."""
     single_epoch = Regularisation()
     if epochs <= 1.5:
         return single_epoch
+    if optimizer == "adamw":  # it learns, and so memorises, more slowly
+        epochs = max(1.0, epochs / _ADAMW_EPOCHS_PER_MUON_EPOCH)
     # A model with fewer parameters than the data has tokens can memorise only part of it.
     capacity = min(1.0, count_parameters(config) / data_tokens)
     decay_per_step = _TIME_CONSTANTS_PER_EPOCH * capacity * (epochs - 1) / steps

@@ -33,11 +33,17 @@ def chosen(folder):
 @given(st.floats(0.01, 1), st.floats(2, 300), st.integers(10**3, 10**9))
 def test_one_epoch_is_left_alone_and_more_are_regularised(few, many, data_tokens):
     config = small_config("smolgpt")
-    assert choose_regularisation(config, data_tokens, few, 0.01, 1000) == Regularisation()
+    assert choose_regularisation(config, data_tokens, few, "muon", 0.01, 1000) == Regularisation()
     steps = max(1, round(many * data_tokens / 2048))
-    strong = choose_regularisation(config, data_tokens, many, 0.01, steps)
+    strong = choose_regularisation(config, data_tokens, many, "muon", 0.01, steps)
     assert strong.weight_decay >= 0.1 and strong.average > 0 and 0 <= strong.dropout <= 0.3
     assert 0.01 * strong.weight_decay <= 0.2  # of the weights, in one step
+
+
+def test_adamw_is_held_back_less_than_muon():
+    config = small_config("smolgpt")
+    adamw, muon = (choose_regularisation(config, 1000, 32, name, 0.01, 1000) for name in ("adamw", "muon"))
+    assert 0 < adamw.embedding_decay < muon.embedding_decay / 4 and adamw.dropout < muon.dropout
 
 
 def test_the_banner_and_a_dry_run_show_what_was_chosen(here, slm):
