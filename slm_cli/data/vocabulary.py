@@ -48,7 +48,7 @@ def train_tokenizer(
 ) -> Tokenizer:
     """The same text and size always give the same vocabulary, which is cached.
 
-    Unless `is_exact`, a size that is too large for the text, or too small for its script, is made to fit.
+    Unless `is_exact`, the size shrinks to what the text can fill, and grows for a large script.
     """
     if not MIN_SIZE <= vocab_size <= MAX_SIZE:
         raise UsageError(
@@ -91,7 +91,9 @@ def _train(sources: Sequence[Source], vocab_size: int, progress: Progress, is_ex
     settings = _SETTINGS
     if not is_exact:
         settings = settings | {"hard_vocab_limit": False}
-        vocab_size = max(vocab_size, MIN_SIZE + _count_common_characters(sample) * 5 // 4)
+        # The characters of a large script come on top, or they would leave no pieces for words.
+        characters = _count_common_characters(sample)
+        vocab_size = max(vocab_size + characters // 256 * 256, MIN_SIZE + characters * 5 // 4)
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.Train(
