@@ -71,7 +71,7 @@ def test_a_dry_run_reads_no_hub_dataset_and_warns_of_days(here, slm):
 @pytest.mark.parametrize("budget", ["train.tokens=1e15", "train.epochs=1e9"])
 def test_a_run_of_days_says_so_once_at_its_start(budget, caplog):
     with pytest.raises(ZeroDivisionError):
-        run(budget, callback=At(1, lambda: 1 / 0))
+        run(budget, "train.compile=false", callback=At(1, lambda: 1 / 0))
     assert caplog.text.count("days") == 1
 
 
