@@ -11,7 +11,7 @@ from functools import partial
 from itertools import chain
 
 from benchmarks.common import Row, print_rows
-from benchmarks.trainers import Result, Settings, isolated, ours
+from benchmarks.trainers import Result, Settings, isolated, ours, text_run
 
 # Layers, width, context, vocabulary and SmolGPT's tokens.
 SIZES = {
@@ -28,17 +28,7 @@ SHARES = {
 
 def settings_for(data: str, size: str) -> Settings:
     layers, width, context, pieces, tokens = SIZES[size]
-    return {
-        "model.preset": "smolgpt",
-        "model.n_layer": layers,
-        "model.n_embd": width,
-        "model.block_size": context,
-        "tokenizer.vocab_size": pieces,
-        "data.source": data,
-        "train.tokens": tokens,
-        "train.eval_tokens": tokens // 30,
-        "train.eval_every": 10**9,  # only at the ends
-    }
+    return text_run(data, "smolgpt", layers, width, tokens, context, pieces)
 
 
 def race(

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from benchmarks.common import SLM, Row, print_rows, process_seconds
-from benchmarks.trainers import Result, Settings, isolated, ours, recipe_for, usual
+from benchmarks.trainers import Result, Settings, isolated, ours, recipe_for, text_run, usual
 from slm_cli.train.hardware import find_hardware
 from slm_cli.train.plan import make_plan
 
@@ -139,7 +139,7 @@ def defaults(data: str, sizes: Sequence[tuple[int, int, int]]) -> Iterator[Row]:
     """Each default run against the same with its rate, and then its batch, halved and doubled."""
     for preset in ("smolgpt", "cyberslm", "minigpt"):
         for layers, width, tokens in sizes:
-            settings = _text_run(data, preset, layers, width, tokens, context=128, pieces=2048)
+            settings = text_run(data, preset, layers, width, tokens, context=128, pieces=2048)
             settings["model.n_head"] = width // 32
             recipe = recipe_for(settings)
             hparams = make_plan(recipe, find_hardware(torch.device("cpu"), "auto"))[0].hparams
@@ -173,29 +173,13 @@ def tiny(data: str, rounds: int, peer: str | None, changes: Sequence[str]) -> It
     yield Row("Held-out loss", "slm", losses, "nats")
 
 
-def _text_run(
-    data: str, preset: str, layers: int, width: int, tokens: int, context: int, pieces: int
-) -> Settings:
-    return {
-        "model.preset": preset,
-        "model.n_layer": layers,
-        "model.n_embd": width,
-        "model.block_size": context,
-        "tokenizer.vocab_size": pieces,
-        "data.source": data,
-        "train.tokens": tokens,
-        "train.eval_tokens": max(tokens // 30, 512),
-        "train.eval_every": 10**9,  # only at the ends, like the usual loop
-    }
-
-
 def race_settings(data: str, size: str) -> Settings:
     sizes = {
         "small": (1, 64, 16_000, 32, 400),
         "cpu": (5, 256, 1_000_000, 256, 8192),
         "gpu": (8, 512, 12_000_000, 1024, 8192),
     }
-    return _text_run(data, "smolgpt", *sizes[size])
+    return text_run(data, "smolgpt", *sizes[size])
 
 
 def _plot(runs: dict[str, Result], path: Path) -> None:

@@ -46,6 +46,22 @@ def isolated(trainer: Callable[..., Result], *args: object, lean: bool = False, 
         return pool.submit(trainer, *args, **options).result()
 
 
+def text_run(
+    data: str, preset: str, layers: int, width: int, tokens: int, context: int, pieces: int
+) -> Settings:
+    return {
+        "model.preset": preset,
+        "model.n_layer": layers,
+        "model.n_embd": width,
+        "model.block_size": context,
+        "tokenizer.vocab_size": pieces,
+        "data.source": data,
+        "train.tokens": tokens,
+        "train.eval_tokens": max(tokens // 30, 512),
+        "train.eval_every": 10**9,  # only at the ends, like the usual loop
+    }
+
+
 def recipe_for(settings: Settings) -> Recipe:
     with tempfile.NamedTemporaryFile(suffix=".toml") as empty:
         return load_recipe(empty.name, [(*name.split("."), str(value)) for name, value in settings.items()])
