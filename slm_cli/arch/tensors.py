@@ -16,7 +16,7 @@ Role = Literal[
 TABLE_ROLES = ("ngram_table", "qkv_table")
 """These are only ever looked up, so their size costs memory but no arithmetic."""
 
-GATED_ACTIVATIONS = ("swiglu",)
+GATED_ACTIVATIONS = ("swiglu", "geglu")
 """Under these, the feed-forward layer's first matrix has twice the rows: the gates, then the values."""
 
 
@@ -95,9 +95,13 @@ def _block(config: ModelConfig) -> _Rows:
         for name in ("attn.q_norm.weight", "attn.k_norm.weight"):
             yield name, TensorSpec((config.head_dim,), "gain", "norms")
     yield from _linear("attn.out", (width,), config.q_dim, "residual", config.bias)
+    if config.post_norms:
+        yield from _norm("attn_post_norm", config)
     yield from _norm("ffn_norm", config)
     yield from _linear("ffn.up", up, width, "matrix", config.bias)
     yield from _linear("ffn.down", (width,), config.ffn_dim, "residual", config.bias)
+    if config.post_norms:
+        yield from _norm("ffn_post_norm", config)
 
 
 def _linear(name: str, parts: tuple[int, ...], columns: int, role: Role, bias: bool) -> _Rows:

@@ -64,7 +64,15 @@ def _derived_sizes(base: ModelConfig, given: Mapping[str, int]) -> dict[str, Any
 
 def family(config: ModelConfig) -> str | None:
     """The preset whose kind of block this config has, at whatever size."""
-    traits = ("norm", "positions", "qk_norm", "activation", "sprint_settings")
+    traits = (
+        "norm",
+        "positions",
+        "qk_norm",
+        "activation",
+        "sprint_settings",
+        "post_norms",
+        "parallel_residual",
+    )
     for name, candidate in PRESETS.items():
         if all(getattr(config, trait) == getattr(candidate, trait) for trait in traits):
             return name

@@ -1,6 +1,7 @@
 """Other people's configs, read and written through the families' records."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from slm_cli.arch.zoo import portability_note
 from slm_cli.checkpoint.containers.raw import nested_dicts
 from slm_cli.checkpoint.errors import UnknownModel
 from slm_cli.checkpoint.families import FAMILIES, Family
-from slm_cli.checkpoint.families.base import Settings, TheirConfig
+from slm_cli.checkpoint.families.base import Settings, TheirConfig, UnsupportedFeature
 from slm_cli.errors import SlmError
 from slm_cli.settings import ConfigError
 
@@ -17,6 +18,7 @@ _ACTIVATION_NAMES = {  # ours -> what other configs call it; the first is the on
     "gelu_tanh": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_tanh"),
     "gelu": ("gelu",),
     "swiglu": ("silu", "swish", "swiglu"),
+    "geglu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "geglu"),
     "relu2": ("relu2", "relu^2", "relu_squared", "squared_relu"),
 }
 _ACTIVATION_KEYS = ("activation", "activation_function", "hidden_act", "act_fn")
@@ -30,7 +32,25 @@ _UNSUPPORTED_FLAGS = (
     "quantization_config",
     "rope_interleaved",
     "use_scaled_rope",
+    "use_bidirectional_attention",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "attention_chunk_size",
+    "clip_qkv",
+    "alibi",
+    "no_rope_layers",
+    "use_mrope",
+    "per_layer_config",
 )
+_NEUTRAL_VALUES = {  # any other value of these changes the function
+    "scale_attn_weights": True,
+    "is_causal": True,
+    "partial_rotary_factor": 1,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "logits_scaling": 1,
+    "logit_scale": 1,
+}
 # A target may insist on these values: zero biases and a copied head change the tensors but not the function.
 _HARMLESS = {"norm_bias": True, "qkv_bias": True, "bias": True, "tied": False}
 # Every target either holds these settings, is checked for them, or is not changed by them.
@@ -75,7 +95,7 @@ def find_config(family: Family, origin: str, root: TheirConfig) -> StoredConfig:
     for key in _ACTIVATION_KEYS:
         if isinstance(theirs.get(key), str) and theirs[key].lower() not in own_activation:
             features.append(f"the activation {key} = {theirs[key]!r}")
-    _refuse_features(origin, features, "the code that trained it")
+    refuse_features(origin, features, "the code that trained it")
     implied = family.implied_settings(key_path, theirs) if family.implied_settings else {}
     return StoredConfig(family, _parse(origin, {**implied, **settings}), theirs)
 
@@ -84,10 +104,9 @@ def read_transformers_config(origin: str, stored: TheirConfig) -> StoredConfig:
     """A config.json. Its `model_type` names the family, since many of them share their tensor names."""
     family = FAMILIES.get(str(stored["model_type"]))
     if family is None or family.transformers is None:
-        others = "".join(f", nor {feature}" for feature in _unsupported_features(None, stored))
         known = ", ".join(name for name, family in FAMILIES.items() if family.transformers)
         raise UnknownModel(
-            f"{origin}: slm does not run model_type {stored['model_type']!r}{others}. It runs {known}."
+            f"{origin}: slm does not run model_type {stored['model_type']!r}. It runs {known}."
         )
     theirs = {**family.transformers.defaults, **stored}
     if "rope_parameters" in stored and "rope_scaling" not in stored:  # transformers 5 has only the first
@@ -99,14 +118,17 @@ def read_transformers_config(origin: str, stored: TheirConfig) -> StoredConfig:
     activation = next((ours for ours in choices if theirs[key] in _ACTIVATION_NAMES[ours]), None)
     if activation is None:
         features.append(f"the activation {key} = {theirs[key]!r}")
-    if bool(theirs.get("attention_bias")) != bool(theirs.get("mlp_bias")):
+    has_bias_switch = "attention_bias" not in family.transformers.own_keys
+    if has_bias_switch and bool(theirs.get("attention_bias")) != bool(theirs.get("mlp_bias")):
         features.append("only one of attention_bias and mlp_bias")
-    _refuse_features(origin, features, "transformers")
-    settings = {
-        **_translate(family, theirs),
-        **family.transformers.read_settings(theirs),
-        "activation": activation,
-    }
+    settings = _translate(family, theirs) | {"activation": activation}
+    try:
+        settings |= family.transformers.read_settings(theirs)
+    except UnsupportedFeature as feature:
+        features.append(str(feature))
+    except ConfigError as error:
+        raise _bad_config(origin, error) from None
+    refuse_features(origin, features, "transformers")
     return StoredConfig(family, _parse(origin, settings), theirs)
 
 
@@ -119,12 +141,18 @@ def _parse(origin: str, settings: Settings) -> dict[str, Any]:
     try:
         return parse_settings(settings)
     except ConfigError as error:
-        raise SlmError(f"{origin} has a bad config: {error} Mend it there.") from None
+        raise _bad_config(origin, error) from None
 
 
-def _unsupported_features(family: Family | None, theirs: TheirConfig) -> Iterator[str]:
+def _bad_config(origin: str, error: ConfigError) -> SlmError:
+    return SlmError(f"{origin} has a bad config: {error} Mend it there.")
+
+
+def _unsupported_features(family: Family, theirs: TheirConfig) -> Iterator[str]:
     """What a config asks for that would change the function. A key that the family translates is exempt."""
-    translated = " ".join(family.config_keys.values()).split() if family else []
+    translated = " ".join(family.config_keys.values()).split()
+    if family.transformers and "model_type" in theirs:
+        translated += family.transformers.own_keys
     config = {key: value for key, value in theirs.items() if key not in translated}
     for key, kind_if_unnamed in (("rope_scaling", "untyped"), ("rope_parameters", "default")):
         if rope := config.get(key):
@@ -135,17 +163,16 @@ def _unsupported_features(family: Family | None, theirs: TheirConfig) -> Iterato
                 yield f"RoPE scaling (rope_scaling with rope_type {kind!r})"
             elif isinstance(rope, dict) and rope.get("partial_rotary_factor") not in (1, None):
                 yield "partial_rotary_factor"
-    if config.get("partial_rotary_factor") not in (1, None):
-        yield "partial_rotary_factor"
     window = config.get("use_sliding_window", config.get("sliding_window"))
     if window or "sliding" in str(config.get("layer_types")):
         yield "a sliding window (sliding_window, use_sliding_window or layer_types)"
-    if not config.get("scale_attn_weights", True):
-        yield "scale_attn_weights = false"
+    for key, neutral in _NEUTRAL_VALUES.items():
+        if config.get(key) not in (None, neutral):
+            yield f"{key} = {json.dumps(config[key], default=str)}"
     yield from (flag for flag in _UNSUPPORTED_FLAGS if config.get(flag))
 
 
-def _refuse_features(origin: str, features: list[str], runner: str) -> None:
+def refuse_features(origin: str, features: list[str], runner: str) -> None:
     if features:
         raise SlmError(
             f"{origin} asks for {' and '.join(features)}, which slm cannot compute exactly. "
@@ -170,28 +197,46 @@ def write_transformers_config(family: Family, config: ModelConfig) -> dict[str, 
 
 
 def choose_family(
-    source: str, config: ModelConfig, candidates: list[Family], target: str
+    source: str,
+    config: ModelConfig,
+    candidates: list[Family],
+    target: str,
+    target_obstacles: Callable[[Family, ModelConfig], Iterable[str]] = lambda *_: (),
 ) -> tuple[Family, ModelConfig]:
-    """The first family that computes exactly what a model does, and the model's config as it is there."""
+    """A family that computes exactly what a model does, and the model's config as it is there.
+
+    Of several, it is the first that needs the fewest biases of zero added.
+    """
     if note := portability_note(config):
         raise SlmError(
             f"{source} cannot be written for {target}: {note}. Write a .safetensors or .pt file without "
             "--to, or train with model.preset=smolgpt for a model that exports."
         )
-    family = min(candidates, key=lambda family: len(_obstacles(family, config)))
-    if obstacles := _obstacles(family, config):
+
+    def obstacles_to(family: Family) -> list[str]:
+        return [*_obstacles(family, config), *target_obstacles(family, config)]
+
+    def misfit(family: Family) -> tuple[int, int]:
+        added = sum(value != getattr(config, name) for name, value in _imposed(family, config).items())
+        return len(obstacles_to(family)), added
+
+    family = min(candidates, key=misfit)
+    if obstacles := obstacles_to(family):
         raise SlmError(
             f"{source} cannot be written for {target} without changing what it computes: "
             f"{'; '.join(obstacles)}. Write a .safetensors or .pt file without --to."
         )
+    return family, replace(config, **_imposed(family, config))
+
+
+def _imposed(family: Family, config: ModelConfig) -> dict[str, Any]:
     has_bias = config.bias or config.qkv_bias  # Llama has one switch for both
-    changes: dict[str, Any] = {"bias": has_bias, "qkv_bias": has_bias, **family.fixed}
-    return family, replace(config, **changes)
+    return {"bias": has_bias, "qkv_bias": has_bias, **family.fixed}
 
 
 def _obstacles(family: Family, config: ModelConfig) -> list[str]:
     # A setting that the family has never heard of, such as a researcher's new flag, must be at its default.
-    known = _ACCOUNTED_FOR | family.config_keys.keys()
+    known = {*_ACCOUNTED_FOR, *family.config_keys, *family.options}
     unknown = {setting.name: setting.default for setting in fields(config) if setting.name not in known}
     found = [
         f"{name} is {getattr(config, name)}, and {family.name} has {value}"
@@ -200,6 +245,8 @@ def _obstacles(family: Family, config: ModelConfig) -> list[str]:
     ]
     if family.activations and config.activation not in family.activations:
         found.append(f"activation is {config.activation}, and {family.name} has {family.activations[0]}")
+    if "rope_local_theta" in family.options and config.sliding_window and not config.rope_local_theta:
+        found.append(f"rope_local_theta is not set, which {family.name} needs beside a sliding window")
     if config.n_kv_head != config.n_head and not family.grouped_query:
         found.append(f"n_kv_head differs from n_head, and {family.name} has no grouped attention")
     if config.q_dim != config.n_embd and not family.free_head_dim:

@@ -4,8 +4,8 @@ Version 1, as safetensors: the weights under the names of `arch.tensors`, traini
 the vocabulary as the bytes `tokenizer.data`, and the JSON of `describe` as the metadata entry `slm`.
 As a .pt file: that same description as the entry `slm`, and the tensors as `model_state_dict`.
 
-Version 2 adds `SPRINT_SETTINGS` to the config. Only a model that uses them is written as version 2, so that
-an older slm asks for an upgrade, and still opens every other file.
+Version 2 adds settings to the config, such as sliding windows. Only a model that uses them is written as
+version 2, so that an older slm asks for an upgrade, and still opens every other file.
 """
 
 import json
@@ -69,7 +69,7 @@ def describe(
     config: ModelConfig, tokenizer: Tokenizer | None, step: int | None, info: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     return {
-        "version": VERSION if config.sprint_settings else 1,
+        "version": 1 if config.fits_version_1 else VERSION,
         "config": config.to_stored(),
         "tokenizer": tokenizer.describe() if tokenizer else None,
         "step": step,

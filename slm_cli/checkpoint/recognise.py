@@ -77,6 +77,7 @@ def match_family(raw: RawCheckpoint, location: Location) -> Match:
     has_body_prefix = f".{prefix}".endswith(f".{layout.body_prefix}")
     outer = prefix.removesuffix(layout.body_prefix) if has_body_prefix else prefix
     names = {name: name.removeprefix(outer) for name in tensors}
+    names = {old: layout.head if new == layout.head_alias else new for old, new in names.items()}
     if not has_body_prefix:
         names = {old: new if new == layout.head else layout.body_prefix + new for old, new in names.items()}
     return Match(family, renamed(raw.path, tensors, names), outer)
@@ -142,7 +143,7 @@ def infer_config(
 
     What is said wins over the shapes, so that a disagreement shows up as misshapen tensors.
     """
-    measured = _measure(family, tensors)
+    measured = measure_shapes(family, tensors)
     known = {**family.defaults, **measured, **stated, **family.fixed, **given}
     if "n_head" in given and not {"head_dim", "n_kv_head"} & {*given, *measured}:
         known.pop("head_dim", None)  # these followed from the number of heads that is being corrected
@@ -171,7 +172,7 @@ def infer_config(
         raise SlmError(f"{source} does not describe a model: {error}") from None
 
 
-def _measure(family: Family, tensors: Tensors) -> dict[str, Any]:
+def measure_shapes(family: Family, tensors: Tensors) -> dict[str, Any]:
     """What the shapes tell. A majority vote decides, so that one odd tensor is reported and not believed."""
     layout = family.layout
     pattern = re.compile(rf"{re.escape(layout.body_prefix + layout.block_prefix)}(\d{{1,6}})\.")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from slm_cli.arch.attention import attention_scale
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import TensorSpec, count_parameters, tensor_table
 from slm_cli.checkpoint.containers.arrays import (
@@ -59,53 +60,59 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class _Part:
+class Part:
     """One of their tensors, as some rows of one of ours."""
 
     name: str
     rows: slice
     shape: tuple[int, ...]  # as they store it
     transposed: bool
-    interleaved_head_dim: int | None  # if its rows are in the interleaved order of RoPE
+    grid: tuple[int, int, int] | None = None  # if its rows are in another order: see `_transpose_rows`
+    includes_offset: bool = False  # it is a norm's gain, and holds 1 + ours
 
     def to_ours(self, array: np.ndarray) -> np.ndarray:
         array = array.T if self.transposed else array
-        head_dim = self.interleaved_head_dim
-        return _permute_heads(array, head_dim // 2, 2) if head_dim else array
+        if self.includes_offset:
+            array = array - array.dtype.type(1)
+        return _transpose_rows(array, *self.grid) if self.grid else array
 
     def to_theirs(self, array: np.ndarray) -> np.ndarray:
-        if head_dim := self.interleaved_head_dim:
-            array = _permute_heads(array, 2, head_dim // 2)
+        if self.grid:
+            outer, inner, run = self.grid
+            array = _transpose_rows(array, inner, outer, run)
+        if self.includes_offset:
+            array = array.astype(np.float32) + 1
         return array.T if self.transposed else array
 
 
-def _permute_heads(array: np.ndarray, outer: int, inner: int) -> np.ndarray:
-    """Transpose each head's rows as an [outer, inner] grid, between interleaved and half-split RoPE."""
-    by_head = array.reshape(-1, outer, inner, *array.shape[1:])
-    return by_head.swapaxes(1, 2).reshape(array.shape)
+def _transpose_rows(array: np.ndarray, outer: int, inner: int, run: int) -> np.ndarray:
+    """Take the rows as [outer, inner] grids whose cells are runs of `run` rows, and transpose each grid."""
+    grids = array.reshape(-1, outer, inner, run, *array.shape[1:])
+    return grids.swapaxes(1, 2).reshape(array.shape)
 
 
-def _parts_by_tensor(layout: Layout, config: ModelConfig) -> dict[str, list[_Part]]:
+def parts_by_tensor(layout: Layout, config: ModelConfig) -> dict[str, list[Part]]:
     """An empty list means that the layout has no place for that tensor."""
     return {name: _parts(layout, config, name, spec) for name, spec in tensor_table(config).items()}
 
 
-def _parts(layout: Layout, config: ModelConfig, ours: str, spec: TensorSpec) -> list[_Part]:
+def _parts(layout: Layout, config: ModelConfig, ours: str, spec: TensorSpec) -> list[Part]:
     names = layout.names(ours)
     row_counts = spec.parts if len(names) > 1 else spec.shape[:1]
     if len(names) != len(row_counts):
         return []
     transposed = layout.transposed and spec.role in ("matrix", "residual")
+    includes_offset = layout.gains_include_offset and config.norm_offset and spec.role == "gain"
     parts, start = [], 0
     for index, (name, rows) in enumerate(zip(names, row_counts, strict=True)):
         shape = (rows, *spec.shape[1:])
-        is_query_or_key = ".qkv." in ours and index < 2
-        head_dim = config.head_dim if layout.interleaved_rope and is_query_or_key else None
-        parts.append(
-            _Part(
-                name, slice(start, start + rows), shape[::-1] if transposed else shape, transposed, head_dim
-            )
-        )
+        shape = shape[::-1] if transposed else shape
+        grid = None
+        if ".qkv." in ours and layout.qkv_by_head:
+            grid = config.n_head, 3, config.head_dim
+        elif ".qkv." in ours and layout.interleaved_rope and index < 2:  # the queries and the keys
+            grid = config.head_dim // 2, 2, 1
+        parts.append(Part(name, slice(start, start + rows), shape, transposed, grid, includes_offset))
         start += rows
     return parts
 
@@ -122,7 +129,7 @@ def check_tensors(source: str, family: Family, config: ModelConfig, tensors: Ten
     """Loading is strict: no tensor is missing, left over or misshapen."""
     check_size(source, config)
     shapes: dict[str, tuple[int, ...]] = {}
-    for ours, parts in _parts_by_tensor(family.layout, config).items():
+    for ours, parts in parts_by_tensor(family.layout, config).items():
         if not parts:
             raise SlmError(f"A {family.name} model has no place for {ours} with these settings. Check --set.")
         shapes |= {part.name: part.shape for part in parts}
@@ -152,8 +159,8 @@ class Weights(Mapping[str, np.ndarray]):
     """Stored tensors under our names, as views (perhaps unaligned) where possible. Each must be finite."""
 
     def __init__(self, source: str, layout: Layout, config: ModelConfig, tensors: Tensors) -> None:
-        self._source, self._tensors = source, tensors
-        self._parts = _parts_by_tensor(layout, config)
+        self.config, self._source, self._tensors = config, source, tensors
+        self._parts = parts_by_tensor(layout, config)
         self._known_finite: set[str] = set()
 
     def dtype(self, name: str) -> np.dtype:
@@ -176,7 +183,7 @@ class Weights(Mapping[str, np.ndarray]):
             release(self._tensors[part.name])
 
     def _checked(self, stored: str, dtype: np.dtype) -> np.ndarray:
-        array = self._tensors[stored]
+        array = np.asarray(self._tensors[stored])  # a quantised tensor is expanded only now
         if stored not in self._known_finite and not is_finite(array):
             raise SlmError(
                 f"{self._source}: tensor {stored} holds NaN or Inf. Use an earlier checkpoint; "
@@ -198,30 +205,38 @@ class Weights(Mapping[str, np.ndarray]):
 def export_tensors(
     weights: Weights, layout: Layout, config: ModelConfig, dtype: np.dtype | None
 ) -> dict[str, LazyTensor]:
-    """Their tensors. `config` may add zero biases, add the embedding as a head, or drop padding rows."""
+    """Their tensors. `config` may add zero biases, add the embedding as a head, or drop padding rows.
+
+    If it scales attention differently, the gain of the queries' norm makes up for that.
+    """
+    query_factor = attention_scale(weights.config) / attention_scale(config)
     latest: dict[str, np.ndarray] = {}  # a fused tensor is built once for its parts, which come in a row
 
-    def make(ours: str, part: _Part, target: np.dtype) -> np.ndarray:
+    def make(ours: str, part: Part, target: np.dtype) -> np.ndarray:
         if ours not in weights:
             return np.zeros(part.shape, target)
         if ours not in latest:
             latest.clear()
             latest[ours] = weights[ours]
         rows = part.to_theirs(latest[ours][part.rows])
+        if query_factor != 1 and ours.endswith("q_norm.weight"):
+            rows = rows * query_factor
         result = cast(part.name, contiguous(rows), target)
         if not np.may_share_memory(result, rows):
             weights.release(ours)
         return result
 
     tensors: dict[str, LazyTensor] = {}
-    for name, parts in _parts_by_tensor(layout, config).items():
+    for name, parts in parts_by_tensor(layout, config).items():
         if not parts:
             raise SlmError(
                 f"This format has no place for {name}. Write a .safetensors or .pt file without --to."
             )
         ours = "embed.weight" if name == "head.weight" and name not in weights else name
         stored = weights.dtype(ours if ours in weights else "embed.weight")
-        target = stored if dtype is None else dtype
         for part in parts:
+            target = stored if dtype is None else dtype
+            if part.includes_offset:  # 16 bits would lose most of a small weight beside the 1
+                target = np.dtype("float32")
             tensors[part.name] = LazyTensor(part.shape, target, partial(make, ours, part, target))
     return tensors

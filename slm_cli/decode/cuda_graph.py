@@ -133,7 +133,7 @@ class GraphBackend(TorchBackend):
 
     def _step(self, inputs: Tensor, length: int) -> Tensor:
         tokens, positions, write = inputs[0, :, None], inputs[1, :, None], inputs[2]
-        view = CacheView(self.cache, write, positions, slice(len(write)), length)
+        view = CacheView(self.cache, self.windows, write, positions, slice(len(write)), slice(0, length))
         earlier_ids = self._update_history(tokens, positions, write)
         hidden = self.model.hidden(tokens, positions, attention_impl=view, earlier_ids=earlier_ids)
         return self.model.logits(hidden[:, 0])

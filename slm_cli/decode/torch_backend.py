@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from slm_cli.arch.attention import attention_window
 from slm_cli.arch.lookups import LOOK_BACK, looks_back
 from slm_cli.decode.backend import Backend, Span
 from slm_cli.errors import SlmError
@@ -71,13 +72,22 @@ class CacheView:
     """The cache as one rectangular batch sees it.
 
     Row b writes to slot `write[b]` at `positions[b]`, and reads the slots `read` up to its own position.
+    All of `positions` lie in `extent`. `windows` says how many positions a token sees in each layer.
     """
 
-    def __init__(self, cache: KVCache, write: Tensor, positions: Tensor, read: slice | Tensor, length: int):
-        self._cache, self._read, self._length = cache, read, length
+    def __init__(
+        self,
+        cache: KVCache,
+        windows: Sequence[int],
+        write: Tensor,
+        positions: Tensor,
+        read: slice | Tensor,
+        extent: slice,
+    ) -> None:
+        self._cache, self._windows, self._read, self._extent = cache, windows, read, extent
         self._write_at = (write[:, None], slice(None), positions)
         self._positions = positions
-        self._mask: Tensor | None = None
+        self._masks: dict[int, Tensor] = {}  # by window
 
     def write_kv(self, layer: int, k: Tensor, v: Tensor) -> None:
         for cached, new in zip(self._cache[layer], (k, v), strict=True):
@@ -85,22 +95,29 @@ class CacheView:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         self.write_kv(layer, k, v)
-        keys, values = (cached[:, :, : self._length][self._read].to(q.dtype) for cached in self._cache[layer])
+        window = self._windows[layer]
+        visible = slice(max(0, self._extent.start + 1 - window), self._extent.stop)
+        keys, values = (cached[:, :, visible][self._read].to(q.dtype) for cached in self._cache[layer])
         # Grouped-query attention, with the query heads of one KV head folded into the query positions.
         # Each KV head is then read once, and no fused kernel has to accept a mask with grouped heads.
         group = q.shape[1] // k.shape[1]
         folded = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
-        if self._mask is None:
-            query_positions = self._positions.repeat(1, group)[:, :, None]
-            future = torch.arange(self._length, device=q.device) > query_positions
-            self._mask = torch.zeros_like(future, dtype=q.dtype).masked_fill_(future, -torch.inf)[:, None]
-        return F.scaled_dot_product_attention(folded, keys, values, attn_mask=self._mask).reshape(q.shape)
+        if window not in self._masks:
+            query_positions = self._positions.repeat(1, group)[:, None, :, None]
+            key_positions = torch.arange(visible.start, visible.stop, device=q.device)
+            hidden = key_positions > query_positions
+            if window < visible.stop:
+                hidden |= key_positions <= query_positions - window
+            self._masks[window] = torch.zeros_like(hidden, dtype=q.dtype).masked_fill_(hidden, -torch.inf)
+        return F.scaled_dot_product_attention(folded, keys, values, self._masks[window]).reshape(q.shape)
 
 
 class PrefillView(CacheView):
     """For rows of equal length that start at position 0, plain causal attention does half the work."""
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self._windows[layer] < self._extent.stop:
+            return super().attend(layer, q, k, v)
         self.write_kv(layer, k, v)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
 
@@ -117,6 +134,7 @@ class TorchBackend(Backend):
         parameter = next(model.parameters())
         self.device, self.dtype = parameter.device, parameter.dtype
         self.cache: KVCache = []
+        self.windows = [attention_window(self.config, layer) for layer in range(self.config.n_layer)]
         self.history: Tensor | None = None  # [slots, length]: the cached tokens, if the model looks back
         self.slots = self.length = 0
         self._threads, self._pid = threads, getpid()
@@ -201,7 +219,8 @@ class TorchBackend(Backend):
         read = slice(first, last + 1) if last - first + 1 == len(spans) else slots  # a slice is not a copy
         from_start = all(span.start == 0 and len(span.tokens) == width for span in spans)
         kind = PrefillView if from_start else CacheView
-        view = kind(self.cache, slots, positions, read, int(places.max()) + 1)
+        extent = slice(int(places.min()), int(places.max()) + 1)
+        view = kind(self.cache, self.windows, slots, positions, read, extent)
         earlier_ids = self._update_history(tokens, positions, slots)
         with attention_kernels(self.device):
             return self.model.hidden(

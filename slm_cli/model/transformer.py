@@ -10,6 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from slm_cli.arch.attention import (
+    attention_window,
+    has_local_rope,
+    is_local,
+    rope_amplitude,
+    scale_frequencies,
+)
 from slm_cli.arch.config import IGNORED, ModelConfig
 from slm_cli.arch.lookups import LOOK_BACK, has_qkv_embeddings, looks_back, ngram_rows
 from slm_cli.arch.tensors import tensor_table
@@ -84,25 +91,46 @@ class Transformer(nn.Module):
         """The final states [B, T, D], computed in `dtype`. Checks nothing, so never waits for the device.
 
         `mask` [B, 1, T, T] is true where a query may see a key; without it attention is causal.
+        A layer with a sliding window also hides the keys whose `positions` lie too far back.
         `earlier_ids` are the ids one and two places back, each [B, T], for a caller that keeps a cache.
         """
+        config = self.config
         if positions is None:
             positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        if looks_back(self.config) and not earlier_ids:
+        if looks_back(config) and not earlier_ids:
             earlier_ids = [_ids_back(ids, mask, back) for back in range(1, LOOK_BACK + 1)]
         x = self._embed(ids, positions, earlier_ids)
-        x = F.dropout(x.to(dtype or x.dtype), self.config.dropout, self.training)
-        cos_sin = self._rope_cos_sin(positions, x.dtype) if self.config.positions == "rope" else None
+        dtype = dtype or x.dtype
+        # The gains of Gemma's post-norms take its residual stream far beyond fp16's largest number.
+        stream_dtype = torch.float32 if dtype == torch.float16 and config.post_norms else dtype
+        x = F.dropout(x.to(stream_dtype), config.dropout, self.training)
+
+        cos_sin = self._rope_cos_sin(positions, dtype) if config.positions == "rope" else None
+        local_cos_sin = self._rope_cos_sin(positions, dtype, local=True) if config.rope_local_theta else None
+        local_mask = mask
+        if attention_impl is None and 0 < config.sliding_window < ids.shape[1]:
+            within_window = window_mask(positions, config.sliding_window)
+            local_mask = (causal_mask(ids) if mask is None else mask) & within_window
         for layer, block in enumerate(self.blocks):
             embedded_qkv = None
             if isinstance(block.qkv_embed, nn.Module):
-                embedded_qkv = block.qkv_embed(ids, earlier_ids[0]).to(x.dtype)
-            # Only a cache needs the index; without it all blocks of a kind share one compiled graph.
-            x = block(x, cos_sin, mask, attention_impl, 0 if attention_impl is None else layer, embedded_qkv)
-        return self.final_norm(x)
+                embedded_qkv = block.qkv_embed(ids, earlier_ids[0]).to(dtype)
+            x = block(
+                x,
+                local_cos_sin if has_local_rope(config, layer) else cos_sin,
+                local_mask if is_local(config, layer) else mask,
+                attention_impl,
+                # Only a cache needs the index; without it all blocks of a kind share one compiled graph.
+                0 if attention_impl is None else layer,
+                embedded_qkv,
+                dtype,
+            )
+        return self.final_norm(x).to(dtype)
 
     def _embed(self, ids: Tensor, positions: Tensor, earlier_ids: Sequence[Tensor]) -> Tensor:
         x = self.embed(ids)
+        if self.config.embed_scale:
+            x = x * math.sqrt(self.config.n_embd)
         if self.config.positions == "learned":
             x = x + self.positions(positions)
         if self.config.embed_norm:
@@ -150,7 +178,7 @@ class Transformer(nn.Module):
             logger.warning(
                 "Attention has been edited. These are standard attention's weights for its q and k."
             )
-        recorder = _AttentionRecorder(causal_mask(ids) if mask is None else mask)
+        recorder = _AttentionRecorder(self.config, causal_mask(ids) if mask is None else mask)
         self.hidden(ids, mask=mask, attention_impl=recorder)
         return recorder.weights
 
@@ -162,7 +190,7 @@ class Transformer(nn.Module):
         for name, spec in tensor_table(config).items():
             parameter = self.get_parameter(name)
             if spec.role == "gain":
-                parameter.fill_(1)
+                parameter.fill_(0 if config.norm_offset else 1)
             elif spec.role == "bias" or spec.init_std == 0:
                 parameter.zero_()
             elif spec.role == "residual":
@@ -170,12 +198,18 @@ class Transformer(nn.Module):
             else:
                 parameter.normal_(0, spec.init_std or INIT_STD)
 
-    def _rope_cos_sin(self, positions: Tensor, dtype: torch.dtype) -> CosSin:
-        size = self.config.head_dim
-        exponents = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device) / size
-        inv_freq = 1 / torch.full_like(exponents, self.config.rope_theta) ** exponents
-        angles = positions[..., None, None] * inv_freq  # [B, T, 1, d / 2]
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    def _rope_cos_sin(self, positions: Tensor, dtype: torch.dtype, local: bool = False) -> CosSin:
+        config, size = self.config, self.config.rotated_dim
+        channels = torch.arange(0, size, 2, dtype=torch.float32, device=positions.device)
+        theta = config.rope_local_theta if local else config.rope_theta
+        inv_freq = 1 / torch.full_like(channels, theta) ** (channels / size)
+        if config.rope_scaling != "none" and not local:
+            inv_freq = scale_frequencies(config, inv_freq, pairs=channels / 2)
+        angles = positions[..., None, None] * inv_freq  # [B, T, 1, size / 2]
+        cos, sin = angles.cos(), angles.sin()
+        if (amplitude := rope_amplitude(config, local)) != 1:
+            cos, sin = cos * amplitude, sin * amplitude
+        cos, sin = cos.to(dtype), sin.to(dtype)
         return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
 
     def _checked_mask(self, ids: Tensor, attention_mask: Tensor | None) -> Tensor | None:
@@ -206,6 +240,11 @@ def causal_mask(ids: Tensor) -> Tensor:
     return torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool, device=ids.device).tril()
 
 
+def window_mask(positions: Tensor, window: int) -> Tensor:
+    """[B, 1, T, T] from positions [B, T]: false where a key is `window` or more positions behind."""
+    return positions[:, None, None, :] > positions[:, None, :, None] - window
+
+
 def _ids_back(ids: Tensor, mask: Tensor | None, back: int) -> Tensor:
     """The id `back` places before each, or 0 where there is none that it may see, as in packed sequences."""
     earlier = ids[:, :-back]
@@ -222,14 +261,16 @@ def _check_shape(name: str, tensor: Tensor, ids: Tensor) -> None:
 class _AttentionRecorder:
     """Attention written out, since the fused kernel never forms the probabilities."""
 
-    def __init__(self, mask: Tensor) -> None:
-        self.mask = mask
+    def __init__(self, config: ModelConfig, mask: Tensor) -> None:
+        self.config, self.mask = config, mask
         self.weights: list[Tensor] = []
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
         scores = q @ k.mT / math.sqrt(q.shape[-1])
-        self.weights.append(scores.masked_fill(~self.mask, -math.inf).softmax(-1))
+        positions = torch.arange(q.shape[2], device=q.device)[None]
+        mask = self.mask & window_mask(positions, attention_window(self.config, layer))
+        self.weights.append(scores.masked_fill(~mask, -math.inf).softmax(-1))
         return self.weights[-1] @ v
 
 

@@ -341,11 +341,11 @@ def edited_llama(folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "name"),
     [
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "RoPE scaling.*linear"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling.*dynamic"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "RoPE scaling.*llama3"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"sliding_window": 16}, "sliding window"),
-        ({"model_type": "mistral", "sliding_window": 16}, "mistral.*sliding window"),
+        ({"model_type": "mixtral"}, "model_type 'mixtral'"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
     ],

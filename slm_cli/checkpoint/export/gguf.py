@@ -10,8 +10,6 @@ import numpy as np
 import xxhash
 from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType, quants
 
-from slm_cli.arch.config import ModelConfig
-from slm_cli.checkpoint.config import choose_family
 from slm_cli.checkpoint.containers.arrays import (
     FLOATS,
     LazyTensor,
@@ -24,7 +22,7 @@ from slm_cli.checkpoint.containers.arrays import (
 )
 from slm_cli.checkpoint.errors import ReadBackFailed, listed
 from slm_cli.checkpoint.export.gguf_vocabulary import add_vocabulary
-from slm_cli.checkpoint.families import FAMILIES
+from slm_cli.checkpoint.gguf_config import choose_gguf_family, rope_tensors, write_gguf_config
 from slm_cli.checkpoint.weights import Checkpoint, export_tensors
 
 log = logging.getLogger(__name__)
@@ -47,11 +45,10 @@ _Q8_BLOCK_VALUES, _Q8_BLOCK_BYTES = GGML_QUANT_SIZES[GGMLQuantizationType.Q8_0]
 
 def write_gguf(path: Path, checkpoint: Checkpoint, dtype: str | None) -> None:
     """Write one tensor at a time, then read them all back."""
-    candidates = [family for family in FAMILIES.values() if family.gguf]
-    family, config = choose_family(checkpoint.source, checkpoint.config, candidates, "llama.cpp")
+    family, config = choose_gguf_family(checkpoint.source, checkpoint.config)
     assert family.gguf
     # Padding rows are dropped, since llama.cpp would sample them.
-    config = replace(config, **family.gguf.fixed, vocab_size=checkpoint.tokenizer.size)
+    config = replace(config, vocab_size=checkpoint.tokenizer.size)
     stored = checkpoint.weights.dtype("embed.weight")
     dtype = dtype or next(name for name, kind in FLOATS.items() if kind == stored.name)
 
@@ -59,12 +56,11 @@ def write_gguf(path: Path, checkpoint: Checkpoint, dtype: str | None) -> None:
     writer.add_name(path.stem)
     writer.add_file_type(_FILE_TYPES[dtype])
     writer.add_quantization_version(GGML_QUANT_VERSION)
-    _add_config(writer, config)
-    if family.gguf.write_metadata:
-        family.gguf.write_metadata(writer, config)
+    write_gguf_config(writer, family, config)
     add_vocabulary(writer, checkpoint.tokenizer)
 
     tensors = export_tensors(checkpoint.weights, family.gguf.layout, config, None)
+    tensors |= {name: LazyTensor.of(name, array) for name, array in rope_tensors(config).items()}
     kinds = {name: _kind(name, tensor, dtype) for name, tensor in tensors.items()}
     if dtype == "q8_0" and (kept := [name for name, kind in kinds.items() if kind == "fp16"]):
         log.warning("Q8_0 needs rows of a multiple of 32 values, so these are fp16: %s.", listed(kept, 3))
@@ -84,30 +80,6 @@ def write_gguf(path: Path, checkpoint: Checkpoint, dtype: str | None) -> None:
     finally:
         writer.close()
     _read_back(path, encoded, digests, writer.data_alignment)
-
-
-def _add_config(writer: GGUFWriter, config: ModelConfig) -> None:
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.block_size)
-    writer.add_embedding_length(config.n_embd)
-    writer.add_block_count(config.n_layer)
-    writer.add_feed_forward_length(config.ffn_dim)
-    writer.add_head_count(config.n_head)
-    if config.positions == "learned":
-        writer.add_layer_norm_eps(config.norm_eps)
-    else:
-        writer.add_head_count_kv(config.n_kv_head)
-        writer.add_key_length(config.head_dim)
-        writer.add_value_length(config.head_dim)
-        writer.add_rope_dimension_count(config.head_dim)
-        writer.add_rope_freq_base(config.rope_theta)
-        writer.add_layer_norm_rms_eps(config.norm_eps)
-    if config.activation.startswith("gelu"):
-        log.info("On a CPU, llama.cpp rounds GELU to fp16, so its logits are close to slm's but not equal.")
-    if config.activation == "gelu":
-        log.warning(
-            "llama.cpp has only the tanh GELU, which differs from this model's erf form by up to 5e-4."
-        )
 
 
 def _kind(name: str, tensor: LazyTensor, dtype: str) -> str:

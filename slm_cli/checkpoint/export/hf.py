@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> ModelConfig:
     """Fill an existing folder. Returns the config that its weights have."""
     candidates = [family for family in FAMILIES.values() if family.transformers]
+    candidates.sort(key=lambda family: family.name != checkpoint.family.name)  # it stays what it was
     family, config = choose_family(checkpoint.source, checkpoint.config, candidates, "transformers")
     tokenizer = checkpoint.tokenizer
     _write_tokenizer(folder, tokenizer, config)

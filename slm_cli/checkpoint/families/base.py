@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.containers.raw import KeyPath, RawCheckpoint
 from slm_cli.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from gguf import GGUFWriter
 
 Settings = Mapping[str, Any]
 """Some fields of ModelConfig, under our names."""
@@ -20,6 +17,10 @@ TheirConfig = Mapping[Any, Any]
 """A config as the family's own code wrote it."""
 
 Tensors = Mapping[str, np.ndarray]
+
+
+class UnsupportedFeature(Exception):
+    """A config asks for something that slm does not compute. The text names it, as in "RoPE with ..."."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Layout:
     body_prefix: str = ""  # of everything but the head; some files leave it out
     transposed: bool = False  # a block's matrices are [in, out], as in GPT-2's Conv1D
     interleaved_rope: bool = False  # RoPE pairs channels 2i and 2i + 1, where ours pairs i and i + d/2
+    qkv_by_head: bool = False  # the fused rows go Q, K, V for one head and then for the next
+    gains_include_offset: bool = False  # under `norm_offset` a norm holds 1 + weight, as fp32
+    head_alias: str = ""  # another name that a file may give the head's tensor
 
     def names(self, ours: str) -> list[str]:
         """Their names for one of our tensors; none if they have no such tensor."""
@@ -65,6 +69,7 @@ class TransformersFormat:
     activation_key: str
     read_settings: Callable[[TheirConfig], Settings]  # those that `Family.config_keys` cannot express
     write_settings: Callable[[ModelConfig], dict[str, Any]]  # likewise, in the other direction
+    own_keys: tuple[str, ...] = ()  # keys that `read_settings` understands, which other families refuse
     export_note: str = ""
 
 
@@ -75,7 +80,9 @@ class GgufFormat:
     architecture: str
     layout: Layout
     fixed: Settings = field(default_factory=dict)  # what llama.cpp needs beyond `Family.fixed`
-    write_metadata: Callable[["GGUFWriter", ModelConfig], None] | None = None  # beyond the usual sizes
+    free_head_dim: bool = True  # if `Family.free_head_dim` holds there too
+    has_rope_freqs: bool = False  # it reads the tensor that holds Llama 3's RoPE scaling
+    layer_constants: Mapping[str, float] = field(default_factory=dict)  # metadata, repeated for each layer
 
 
 class ScriptExport(NamedTuple):
@@ -117,6 +124,7 @@ class Family:
     # The function that the family computes.
     fixed: Settings = field(default_factory=dict)  # what its code always does
     activations: tuple[str, ...] = ()  # what its config may choose from, unless `fixed` has the activation
+    options: tuple[str, ...] = ()  # further settings that it has, beyond those of `config_keys`
     grouped_query: bool = False  # there may be fewer key/value heads than query heads
     free_head_dim: bool = False  # the heads need not add up to the width
 
@@ -159,7 +167,7 @@ NATIVE = Family(
         top=same_names("embed positions embed_norm ngrams final_norm head"),
         block=same_names(
             "qkv_embed.match qkv_embed.value attn_norm attn.qkv attn.out attn.q_norm attn.k_norm "
-            "ffn_norm ffn.up ffn.down"
+            "attn_post_norm ffn_norm ffn.up ffn.down ffn_post_norm"
         ),
     ),
 )

@@ -1,10 +1,21 @@
-"""The families that are classes of transformers, with their side in llama.cpp."""
+"""GPT-2, and Llama and its relatives, as classes of transformers and with their side in llama.cpp."""
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from slm_cli.arch.config import ModelConfig
+from slm_cli.checkpoint.families.attention_keys import (
+    ROPE_KEYS,
+    ROPE_SCALING,
+    WINDOW_KEYS,
+    layer_types,
+    read_rope,
+    read_windows,
+    rope_entry,
+    whole_number,
+    write_rope,
+)
 from slm_cli.checkpoint.families.base import (
     LEARNED_POSITIONS_AND_LAYER_NORM,
     LLAMA_BLOCK,
@@ -19,11 +30,8 @@ from slm_cli.checkpoint.families.base import (
     same_names,
 )
 
-if TYPE_CHECKING:
-    from gguf import GGUFWriter
-
 # llama.cpp has one set of names for every architecture.
-_GGUF_LAYOUT = Layout(
+GGUF_LAYOUT = Layout(
     "blk.",
     top={"embed": "token_embd", "positions": "position_embd", "final_norm": "output_norm", "head": "output"},
     block={
@@ -39,8 +47,11 @@ _GGUF_LAYOUT = Layout(
 )
 
 
-def _with_modules(layout: Layout, modules: dict[str, str]) -> Layout:
+def with_modules(layout: Layout, modules: dict[str, str]) -> Layout:
     return replace(layout, block={**layout.block, **modules})
+
+
+GGUF_FUSED_LAYOUT = with_modules(GGUF_LAYOUT, {"attn.qkv": "attn_qkv", "ffn.up": "ffn_up"})
 
 
 def _write_gpt2_dropout(config: ModelConfig) -> dict[str, Any]:
@@ -92,22 +103,20 @@ GPT2 = Family(
         read_settings=lambda _: {},
         write_settings=_write_gpt2_dropout,
     ),
-    gguf=GgufFormat("gpt2", _with_modules(_GGUF_LAYOUT, {"attn.qkv": "attn_qkv", "ffn.up": "ffn_up"})),
+    gguf=GgufFormat("gpt2", GGUF_FUSED_LAYOUT),
 )
 
 
+def _read_rope(theirs: TheirConfig) -> dict[str, Any]:
+    return read_rope(rope_entry(theirs.get("rope_parameters"), theirs.get("rope_scaling")), theirs)
+
+
 def _read_llama(theirs: TheirConfig) -> Settings:
-    settings: dict[str, Any] = dict.fromkeys(("qkv_bias", "bias"), bool(theirs.get("attention_bias")))
-    rope = theirs.get("rope_parameters")  # where transformers 5 keeps the base
-    if isinstance(rope, dict) and rope.get("rope_theta") is not None:
-        settings["rope_theta"] = rope["rope_theta"]
-    return settings
+    return _read_rope(theirs) | dict.fromkeys(("qkv_bias", "bias"), bool(theirs.get("attention_bias")))
 
 
 def _write_attention(config: ModelConfig) -> dict[str, Any]:
-    # transformers 4 and 5 read different keys, and each silently takes a default for one that is missing.
-    rope = {"rope_type": "default", "rope_theta": config.rope_theta}
-    return {"rope_scaling": None, "rope_parameters": rope, "attention_bias": config.bias}
+    return write_rope(config) | {"attention_bias": config.bias}
 
 
 _LLAMA_CLASS = TransformersFormat(
@@ -127,6 +136,7 @@ _LLAMA_CLASS = TransformersFormat(
     activation_key="hidden_act",
     read_settings=_read_llama,
     write_settings=lambda config: _write_attention(config) | {"mlp_bias": config.bias},
+    own_keys=ROPE_KEYS,
 )
 
 LLAMA = Family(
@@ -146,6 +156,7 @@ LLAMA = Family(
         body_prefix="model.",
     ),
     fixed=LLAMA_BLOCK,
+    options=ROPE_SCALING,
     grouped_query=True,
     free_head_dim=True,
     config_keys=same_names("vocab_size head_dim")
@@ -163,31 +174,100 @@ LLAMA = Family(
     defaults={"tied": True},
     required=("n_head", "rope_theta", "block_size", "norm_eps"),
     transformers=_LLAMA_CLASS,
-    gguf=GgufFormat("llama", replace(_GGUF_LAYOUT, interleaved_rope=True)),
+    gguf=GgufFormat("llama", replace(GGUF_LAYOUT, interleaved_rope=True), has_rope_freqs=True),
+)
+
+
+def _read_mistral(theirs: TheirConfig) -> Settings:
+    return _read_rope(theirs) | {"sliding_window": whole_number(theirs, "sliding_window")}
+
+
+MISTRAL = replace(
+    LLAMA,
+    name="mistral",
+    title="Mistral",
+    fixed=LLAMA_BLOCK | NO_BIAS,
+    options=(*ROPE_SCALING, "sliding_window"),
+    transformers=replace(
+        _LLAMA_CLASS,
+        class_name="MistralForCausalLM",
+        defaults={
+            **_LLAMA_CLASS.defaults,
+            "intermediate_size": 14336,
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131_072,
+            "sliding_window": 4096,
+        },
+        read_settings=_read_mistral,
+        write_settings=lambda config: write_rope(config) | {"sliding_window": config.sliding_window or None},
+        own_keys=(*ROPE_KEYS, "sliding_window"),
+    ),
+)
+
+
+def _read_qwen(theirs: TheirConfig) -> Settings:
+    """Published configs give a window and switch it off."""
+    window = whole_number(theirs, "sliding_window") if theirs.get("use_sliding_window") else 0
+    first_local = whole_number(theirs, "max_window_layers")
+    return {**_read_rope(theirs), **read_windows(theirs, window, lambda layer: layer >= first_local)}
+
+
+def _write_qwen(config: ModelConfig) -> dict[str, Any]:
+    return write_rope(config) | {
+        "use_sliding_window": config.sliding_window > 0,
+        "sliding_window": config.sliding_window or None,
+        "max_window_layers": len(config.global_layers) if config.sliding_window else config.n_layer,
+        "layer_types": layer_types(config),
+    }
+
+
+_QWEN_CLASS = replace(
+    _LLAMA_CLASS,
+    class_name="Qwen2ForCausalLM",
+    defaults={
+        **_LLAMA_CLASS.defaults,
+        "vocab_size": 151_936,
+        "intermediate_size": 22016,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+    },
+    read_settings=_read_qwen,
+    write_settings=_write_qwen,
+    own_keys=(*ROPE_KEYS, *WINDOW_KEYS),
+)
+
+QWEN2 = replace(
+    LLAMA,
+    name="qwen2",
+    title="Qwen2",
+    fixed=LLAMA_BLOCK | {"qkv_bias": True, "bias": False},
+    options=(*ROPE_SCALING, "sliding_window", "global_layers"),
+    # Its class always has those biases, whatever a config says.
+    transformers=replace(_QWEN_CLASS, own_keys=(*_QWEN_CLASS.own_keys, "attention_bias")),
+    gguf=GgufFormat("qwen2", GGUF_LAYOUT, free_head_dim=False),
 )
 
 QWEN3 = replace(
-    LLAMA,
+    QWEN2,
     name="qwen3",
     title="Qwen3",
-    layout=_with_modules(
-        LLAMA.layout, {"attn.q_norm": "self_attn.q_norm", "attn.k_norm": "self_attn.k_norm"}
-    ),
+    layout=with_modules(LLAMA.layout, {"attn.q_norm": "self_attn.q_norm", "attn.k_norm": "self_attn.k_norm"}),
     fixed=LLAMA_BLOCK | NO_BIAS | {"qk_norm": True},
     transformers=replace(
-        _LLAMA_CLASS,
-        class_name="Qwen3ForCausalLM",
-        defaults={**_LLAMA_CLASS.defaults, "head_dim": 128, "max_position_embeddings": 32768},
+        _QWEN_CLASS, class_name="Qwen3ForCausalLM", defaults={**_QWEN_CLASS.defaults, "head_dim": 128}
     ),
-    gguf=GgufFormat("qwen3", _GGUF_LAYOUT),
+    gguf=GgufFormat("qwen3", GGUF_LAYOUT),
 )
 
 
-def _write_relu2_as_xielu(writer: "GGUFWriter", config: ModelConfig) -> None:
-    """llama.cpp's Apertus has only xIELU, which is relu(x)² when softplus(alpha_p) = 1 and the rest is 0."""
-    parameters = {"alpha_p": math.log(math.e - 1), "alpha_n": -100.0, "beta": 0.0, "eps": -1e-6}
-    for key, value in parameters.items():
-        writer.add_array(f"xielu.{key}", [value] * config.n_layer)
+# llama.cpp's Apertus has only xIELU, which is relu(x)² when softplus(alpha_p) = 1 and the rest is 0.
+_RELU2_AS_XIELU = {
+    "xielu.alpha_p": math.log(math.e - 1),
+    "xielu.alpha_n": -100.0,
+    "xielu.beta": 0.0,
+    "xielu.eps": -1e-6,
+}
 
 
 # Only with the activation relu2, which makes it SmolGPT's block. The published models have xIELU.
@@ -195,7 +275,7 @@ APERTUS = replace(
     LLAMA,
     name="apertus",
     title="Apertus with relu2",
-    layout=_with_modules(
+    layout=with_modules(
         QWEN3.layout,
         {"attn_norm": "attention_layernorm", "ffn_norm": "feedforward_layernorm", "ffn.up": "mlp.up_proj"},
     ),
@@ -215,8 +295,9 @@ APERTUS = replace(
     ),
     gguf=GgufFormat(
         "apertus",
-        _with_modules(_GGUF_LAYOUT, {"ffn.up": "ffn_up"}),
+        with_modules(GGUF_LAYOUT, {"ffn.up": "ffn_up"}),
         fixed={"tied": False},
-        write_metadata=_write_relu2_as_xielu,
+        has_rope_freqs=True,
+        layer_constants=_RELU2_AS_XIELU,
     ),
 )

@@ -31,7 +31,7 @@ class ForwardPass:
         self.buffers = {name: zeros(rows + 1, padded(width)) for name, width in widths.items()}
         self._looked_up = zeros(rows, padded(max(config.n_embd, config.kv_dim)))
         self._queries = zeros(rows + 1, config.n_head * padded(config.head_dim))
-        self._rope = fused.rope_table(config, GROUP + (self.length if config.positions == "rope" else 0))
+        self._rope = fused.rope_tables(config, GROUP + (self.length if config.positions == "rope" else 0))
         widest_input = padded(max(config.n_embd, config.q_dim, config.ffn_dim))
         for_linear = (rows + MAX_TILE) * (widest_input + 2 * GROUP)
         for_attention = MAX_TILE * padded(self.length)
@@ -47,7 +47,8 @@ class ForwardPass:
             match step:
                 case fused.Embed():
                     positions = "positions" if self.config.positions == "learned" else ""
-                    phases.append(Phase(self._look_up("embed", self.tokens, self.buffers["x"], positions)))
+                    look_up = self._look_up("embed", self.tokens, self.buffers["x"], step.scale, positions)
+                    phases.append(Phase(look_up))
                 case fused.Normalize():
                     phases.append(self._normalize(step))
                 case fused.AddRows():
@@ -61,30 +62,25 @@ class ForwardPass:
     def head(self, logits: np.ndarray) -> Program:
         return Program([self._linear(fused.head(self.config), logits)])
 
-    def _look_up(self, name: str, keys: np.ndarray, out: np.ndarray, position_table: str = "") -> Call:
+    def _look_up(
+        self, name: str, keys: np.ndarray, out: np.ndarray, scale: float = 1.0, position_table: str = ""
+    ) -> Call:
         table = self.weights.matrices[name]
         position_stride = table.width if position_table else 0  # 0 adds only zeros
         return (
             kernel("embedding.look_up", table.format), *self._scratch, out, out.shape[1],
-            keys, table.data, table.width, table.inv_factors, table.offsets,
+            keys, table.data, table.width, table.inv_factors, table.offsets, np.array([scale], np.float32),
             self.positions, self._vector(position_table), position_stride,
         )  # fmt: skip
 
     def _normalize(self, step: fused.Normalize) -> Phase:
         x, norm = self.buffers["x"], NormKind[self.config.norm]
         gain, bias = self._vector(step.norm), self._vector(f"{step.norm}.bias")
-        return Phase(
-            (
-                kernel("embedding.normalize_rows"),
-                x,
-                x.shape[1],
-                self.config.n_embd,
-                norm,
-                gain,
-                bias,
-                self._eps,
-            )
-        )
+        normalize_rows = (
+            kernel("embedding.normalize_rows"), x, self.buffers["output"], x.shape[1], self.config.n_embd,
+            norm, gain, bias, self._eps, step.residual,
+        )  # fmt: skip
+        return Phase(normalize_rows)
 
     def _add_rows(self, step: fused.AddRows) -> Phase:
         target, found = self.buffers[step.target], self._looked_up
@@ -118,9 +114,10 @@ class ForwardPass:
             config.n_kv_head, config.n_head // config.n_kv_head, config.head_dim, self._queries,
         )  # fmt: skip
         gains = [self._vector(name)[: padded(config.head_dim)] for name in (step.q_norm, step.k_norm, "")]
+        rotated = config.rotated_dim if config.positions == "rope" else 0
         write_kv = (
             kernel("attention.write_kv", cache.format), *shared, qkv, qkv.shape[1],
-            config.qk_norm, np.concatenate(gains), self._eps, config.positions == "rope", self._rope,
+            config.qk_norm, np.concatenate(gains), self._eps, rotated, self._rope[int(step.local_rope)],
             np.array([1 / step.scale], np.float32),
         )  # fmt: skip
         attend = kernel("attention.attend", cache.format), *shared, attended, attended.shape[1], step.window

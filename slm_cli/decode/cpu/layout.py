@@ -36,7 +36,7 @@ GROUP_BYTES = {
 
 # What a linear layer fuses before and after its matrix product, under the names that configs use.
 NormKind = IntEnum("NormKind", "none rms layer")
-Epilogue = IntEnum("Epilogue", "none residual relu2 swiglu gelu gelu_tanh")
+Epilogue = IntEnum("Epilogue", "none residual relu2 swiglu geglu gelu gelu_tanh")
 
 
 def padded(size: int) -> int:

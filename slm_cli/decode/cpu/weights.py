@@ -59,7 +59,9 @@ class Weights:
             tensor, short = tensors[name], name.removesuffix(".weight")
             if tensor.shape != spec.shape:  # the kernels check no bounds
                 raise ValueError(f"{name} has shape {tensor.shape}, not {spec.shape}")
-            if tensor.ndim == 1 or short == "positions":
+            if spec.role == "gain" and config.norm_offset:
+                self.vectors[short] = _vector(tensor.astype(np.float32) + 1)
+            elif tensor.ndim == 1 or short == "positions":
                 self.vectors[short] = _vector(tensor.ravel())
             elif short == head and int8:
                 self.matrices[short] = self._pack(tensor, scaling=_scaling_for_head(tensor))

@@ -2,8 +2,8 @@
 """Attention of one new token in each row over its slot's cache, with QK-norm and RoPE fused in.
 
 It is flash-decoding: an online softmax over blocks of keys, with the past split between several programs
-whose results are then merged. There are H query heads and KV key-value heads of size D. A layer's keys and
-values are each [slots, KV, length, D].
+whose results are then merged. There are H query heads and KV key-value heads of size D, whose first R
+channels are rotated. A layer's keys and values are each [slots, KV, length, D].
 """
 
 import torch
@@ -21,23 +21,25 @@ _KEY_TILE_BYTES = 32 << 10  # a block of keys and one of values wait in register
 
 
 @triton.jit
-def _rotation(rope_table, position, D: tl.constexpr, BLOCK_D: tl.constexpr):
+def _rotation(rope_table, position, R: tl.constexpr, BLOCK_D: tl.constexpr):
     """RoPE's cosine and sine for each channel. The sine is negated in the first half."""
     d = tl.arange(0, BLOCK_D)
     if rope_table is None:  # learned positions
         cos, sin = tl.full((BLOCK_D,), 1.0, tl.float32), tl.zeros((BLOCK_D,), tl.float32)
     else:
-        pair = rope_table + position * D + d % (D // 2)
-        cos, sin = tl.load(pair), tl.load(pair + D // 2)
-        sin = tl.where(d < D // 2, -sin, sin)
+        pair = rope_table + position * R + d % (R // 2)
+        cos, sin = tl.load(pair, d < R, 1.0), tl.load(pair + R // 2, d < R, 0.0)
+        sin = tl.where(d < R // 2, -sin, sin)
     return cos, sin
 
 
 @triton.jit
-def _norm_and_rotate(heads, real, gain, cos, sin, eps, D: tl.constexpr, BLOCK_D: tl.constexpr):
+def _norm_and_rotate(
+    heads, real, gain, cos, sin, eps, D: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr
+):
     """`heads` [n, 1] points at the first channel of each. Padding comes out as zeros."""
     d = tl.arange(0, BLOCK_D)
-    other = (d + D // 2) % D
+    other = (d + R // 2) % R
     x = tl.load(heads + d, real & (d < D), 0.0)
     partner = tl.load(heads + other, real & (d < D), 0.0)
     if gain is not None:
@@ -50,11 +52,11 @@ def _norm_and_rotate(heads, real, gain, cos, sin, eps, D: tl.constexpr, BLOCK_D:
 @triton.jit
 def _new_key_and_value(
     qkv, head, k_gain, cos, sin, eps,
-    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
+    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     """Each as [1, BLOCK_D], from one row of qkv."""
     d, one = tl.arange(0, BLOCK_D), tl.arange(0, 1)[:, None]
-    key = _norm_and_rotate(qkv + (H + head + one) * D, one == 0, k_gain, cos, sin, eps, D, BLOCK_D)
+    key = _norm_and_rotate(qkv + (H + head + one) * D, one == 0, k_gain, cos, sin, eps, D, R, BLOCK_D)
     value = tl.load(qkv + (H + KV + head + one) * D + d, d[None, :] < D, 0.0)
     return key, value
 
@@ -62,16 +64,17 @@ def _new_key_and_value(
 @triton.jit
 def _write_kv(
     inputs, qkv, keys, values, rope_table, k_gain, eps, length,
-    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
+    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     row, head = tl.program_id(0), tl.program_id(1)
     position = tl.load(inputs + row * INPUT_COLUMNS + POSITION)
     slot = tl.load(inputs + row * INPUT_COLUMNS + SLOT)
-    cos, sin = _rotation(rope_table, position, D, BLOCK_D)
+    cos, sin = _rotation(rope_table, position, R, BLOCK_D)
     wait_for_input(PDL)
 
     qkv += row * (H + 2 * KV) * D
-    new_k, new_v = _new_key_and_value(qkv, head, k_gain, cos, sin, eps, H, KV, D, BLOCK_D)
+    new_k, new_v = _new_key_and_value(qkv, head, k_gain, cos, sin, eps, H, KV, D, R, BLOCK_D)
     if slot >= 0:
         d = tl.arange(0, BLOCK_D)[None, :]
         place = ((slot * KV + head).to(tl.int64) * length + position) * D + d
@@ -82,8 +85,9 @@ def _write_kv(
 @triton.jit
 def _attend(
     inputs, qkv, keys, values, rope_table, q_gain, k_gain, out, log_totals, eps, length, scale, window,
-    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
-    BLOCK_T: tl.constexpr, SPLITS: tl.constexpr, WRITE_KV: tl.constexpr, PDL: tl.constexpr,
+    H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, SPLITS: tl.constexpr, WRITE_KV: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Up to BLOCK_Q queries on one KV head of one row, over every SPLITS-th block of its past.
 
@@ -100,7 +104,7 @@ def _attend(
     d = tl.arange(0, BLOCK_D)[None, :]
     start = tl.maximum(position + 1 - window, 0) + split * BLOCK_T
     t = start + tl.arange(0, BLOCK_T)
-    cos, sin = _rotation(rope_table, position, D, BLOCK_D)
+    cos, sin = _rotation(rope_table, position, R, BLOCK_D)
     # Under PDL each row has a slot of its own, so these positions were all written by earlier replays.
     k = tl.load(keys + t[:, None] * D + d, (t[:, None] < position) & (d < D), 0.0)
     v = tl.load(values + t[:, None] * D + d, (t[:, None] < position) & (d < D), 0.0)
@@ -109,8 +113,8 @@ def _attend(
     qkv += row * (H + 2 * KV) * D
     member = q_tile * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None]
     q_head, real = head * (H // KV) + member, member < H // KV
-    q = _norm_and_rotate(qkv + q_head * D, real, q_gain, cos, sin, eps, D, BLOCK_D) * scale
-    new_k, new_v = _new_key_and_value(qkv, head, k_gain, cos, sin, eps, H, KV, D, BLOCK_D)
+    q = _norm_and_rotate(qkv + q_head * D, real, q_gain, cos, sin, eps, D, R, BLOCK_D) * scale
+    new_k, new_v = _new_key_and_value(qkv, head, k_gain, cos, sin, eps, H, KV, D, R, BLOCK_D)
     if WRITE_KV:  # noqa: SIM102 (this test is made while compiling, and the next while running)
         if (split == 0) & (q_tile == 0) & (slot >= 0):
             tl.store(keys + position * D + d, new_k, d < D)
@@ -162,11 +166,11 @@ class Attention:
         inputs: Tensor,
         qkv: Tensor,
         out: Tensor,
-        rope_table: Tensor | None,
+        rope_tables: Tensor | None,
         decoding: bool,
     ) -> None:
         self._gpu, self._config, self._decoding = gpu, config, decoding
-        self._inputs, self._qkv, self._out, self._rope_table = inputs, qkv, out, rope_table
+        self._inputs, self._qkv, self._out, self._rope_tables = inputs, qkv, out, rope_tables
         rows = len(inputs)
         self._splits = _splits_for(rows) if decoding else 1
         self._partials = qkv.new_zeros(rows, config.n_head, self._splits, config.head_dim)
@@ -184,8 +188,9 @@ class Attention:
         rows, length = len(self._inputs), keys.shape[2]
         block_d = max(_MIN_DOT, triton.next_power_of_2(config.head_dim))
         q_tiles = triton.cdiv(config.n_head // config.n_kv_head, _MIN_DOT)
-        sizes = config.n_head, config.n_kv_head, config.head_dim, block_d
-        operands = self._inputs, self._qkv, keys, values, self._rope_table
+        sizes = config.n_head, config.n_kv_head, config.head_dim, config.rotated_dim, block_d
+        rope_table = None if self._rope_tables is None else self._rope_tables[int(step.local_rope)]
+        operands = self._inputs, self._qkv, keys, values, rope_table
         attend = Launch(
             _attend, (rows, config.n_kv_head * q_tiles, splits), *operands, q_gain, k_gain,
             self._partials if splits > 1 else self._out, self._log_totals,

@@ -70,7 +70,7 @@ class TritonBackend(GraphBackend):
         self._samplers = DeviceSamplers(self.max_slots + 1, self.config.vocab_size, self.device)
         self._passes: dict[_Shape, tuple[ForwardPass, Step]] = {}
         self._checked: set[_Shape] = set()
-        self._rope_table: Tensor | None = None
+        self._rope_tables: Tensor | None = None
         self._started = False
         self._kernel_prefill = min(max(_KERNEL_PREFILL_WORK // count_parameters(self.config), 64), 1024)
         if self.dtype == torch.float32:  # no tensor cores
@@ -172,20 +172,20 @@ class TritonBackend(GraphBackend):
         return self._passes[shape]
 
     def _build(self, shape: _Shape) -> ForwardPass:
-        if self._rope_table is None and self.config.positions == "rope":
-            self._rope_table = torch.from_numpy(fused.rope_table(self.config, self.length)).to(self.device)
+        if self._rope_tables is None and self.config.positions == "rope":
+            self._rope_tables = torch.from_numpy(fused.rope_tables(self.config, self.length)).to(self.device)
         gpu = Gpu.of(self.device)
         if gpu.capability < _OLDEST_CAPABILITY:
             raise NotImplementedError("they need a GPU of compute capability 7.5 or later")
         return ForwardPass(
-            gpu, self.model, self.cache, self.history, self._rope_table, self._samplers, *shape
+            gpu, self.model, self.cache, self.history, self._rope_tables, self._samplers, *shape
         )
 
     def _drop_passes(self) -> None:
         """They hold the cache's addresses."""
         if self._passes and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # one of them may still be running
-        self._passes, self._rope_table = {}, None
+        self._passes, self._rope_tables = {}, None
 
     def _fetch(self, results: Tensor, count: int) -> Draws:
         """Queue the copy to the host now, before the next step overwrites the results, and wait later."""

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slm_cli.arch.tensors import tensor_table
 from slm_cli.decode import fused
 from slm_cli.decode.torch_backend import KVCache
 from slm_cli.decode.triton.attention import Attention
@@ -33,13 +34,17 @@ class ForwardPass:
         model: Transformer,
         cache: KVCache,
         history: Tensor | None,
-        rope_table: Tensor | None,
+        rope_tables: Tensor | None,
         samplers: DeviceSamplers,
         rows: int,
         decoding: bool,
     ) -> None:
-        self._gpu, self._config, self._weights = gpu, model.config, dict(model.named_parameters())
+        self._gpu, self._config = gpu, model.config
+        self._weights: dict[str, Tensor] = dict(model.named_parameters())
         config, table = model.config, model.embed.weight
+        if config.norm_offset:  # in fp32, since 16 bits would lose most of a small weight beside the 1
+            names = [name for name, spec in tensor_table(config).items() if spec.role == "gain"]
+            self._weights |= {name: self._weights[name].detach().float() + 1 for name in names}
         self.inputs = torch.tensor([_PADDING] * rows, dtype=torch.int32, device=table.device)
         self.results = table.new_zeros((rows, 2), dtype=torch.float32)  # token and log-probability
         # What only feeds a matrix product is kept in the weights' type, and all else in fp32.
@@ -50,7 +55,7 @@ class ForwardPass:
             for name, width in fused.buffer_widths(config).items()
         }
         attention = Attention(
-            gpu, config, self.inputs, buffers["qkv"], buffers["attended"], rope_table, decoding
+            gpu, config, self.inputs, buffers["qkv"], buffers["attended"], rope_tables, decoding
         )
         self.launches: list[Launch] = []
         for step in fused.body(config):
@@ -58,11 +63,20 @@ class ForwardPass:
                 case fused.Embed():
                     positions = self._weight("positions")
                     self.launches.append(
-                        embed(self.inputs, samplers.last_tokens, table, positions, buffers["x"], history)
+                        embed(
+                            self.inputs,
+                            samplers.last_tokens,
+                            table,
+                            step.scale,
+                            positions,
+                            buffers["x"],
+                            history,
+                        )
                     )
                 case fused.Normalize():
                     gain, bias = self._weights[f"{step.norm}.weight"], self._weights.get(f"{step.norm}.bias")
-                    self.launches.append(normalize(gpu, config, buffers["x"], gain, bias))
+                    added = buffers["output"] if step.residual else None
+                    self.launches.append(normalize(gpu, config, buffers["x"], added, gain, bias))
                 case fused.AddRows():
                     assert history is not None
                     operands = (

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """The embedding, and the linear layer with its norm, bias, activation and residual sum fused in.
 
-A weight is [N, K]. Under swiglu it has 2N rows: the gates, and then the values.
+A weight is [N, K]. Under a gated activation it has 2N rows: the gates, and then the values.
 """
 
 import torch
@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from slm_cli.arch.tensors import GATED_ACTIVATIONS
 from slm_cli.decode.triton.launch import INPUT_COLUMNS, POSITION, SLOT, TOKEN, Gpu, Launch, wait_for_input
 
 _GEMV_ROWS = 8  # up to here, reading the weights again for each row is faster than tensor cores
@@ -20,8 +21,9 @@ _MAX_STAGES = 6
 
 @triton.jit
 def _embed(
-    inputs, last_tokens, table, position_table, x, history, length, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
+    inputs, last_tokens, table, position_table, x, history, length, scale,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0)
     inputs += row * INPUT_COLUMNS
     token = tl.load(inputs + TOKEN)
@@ -33,7 +35,7 @@ def _embed(
         tl.store(history + place, token, (slot >= 0) & (tl.program_id(1) == 0))
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channel < WIDTH
-    value = tl.load(table + token * WIDTH + channel, inside).to(tl.float32)
+    value = tl.load(table + token * WIDTH + channel, inside).to(tl.float32) * scale
     if position_table is not None:
         value += tl.load(position_table + tl.load(inputs + POSITION) * WIDTH + channel, inside).to(tl.float32)
     tl.store(x + row * WIDTH + channel, value, inside)
@@ -43,6 +45,7 @@ def embed(
     inputs: Tensor,
     last_tokens: Tensor,
     table: Tensor,
+    scale: float,
     positions: Tensor | None,
     x: Tensor,
     history: Tensor | None,
@@ -51,26 +54,31 @@ def embed(
     (rows, width), block = x.shape, 1024
     grid = rows, triton.cdiv(width, block)
     length = 0 if history is None else history.shape[1]
-    return Launch(_embed, grid, inputs, last_tokens, table, positions, x, history, length, width, block)
+    return Launch(
+        _embed, grid, inputs, last_tokens, table, positions, x, history, length, scale, width, block
+    )
 
 
 @triton.jit
-def _activate(y, gated_value, ACTIVATION: tl.constexpr):
+def _activate(y, gated_value, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
     if ACTIVATION == "relu2":
         y = tl.where(y < 0, 0.0, y * y)
     if ACTIVATION == "swiglu":
-        y = y * tl.sigmoid(y) * gated_value
+        y = y * tl.sigmoid(y)
     if ACTIVATION == "gelu":
         y = 0.5 * y * (1 + tl.erf(y * 0.5**0.5))
-    if ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u, and the constant is sqrt(8 / pi)
+    if ACTIVATION == "gelu_tanh" or ACTIVATION == "geglu":
+        # (1 + tanh u) / 2 is the sigmoid of 2u, and the constant is sqrt(8 / pi).
         y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    if GATED:
+        y *= gated_value
     return y
 
 
 @triton.jit
 def _gemv(
     x, weight, bias, gain, norm_bias, out, eps, N: tl.constexpr, K: tl.constexpr,
-    NORM: tl.constexpr, ACTIVATION: tl.constexpr, RESIDUAL: tl.constexpr,
+    NORM: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, RESIDUAL: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Matrix times vector, for one row of x. Whole rows of the weight wait in registers for the input."""
@@ -79,7 +87,7 @@ def _gemv(
     k = tl.arange(0, BLOCK_K)
     tile, inside = weight + n[:, None] * K + k, (n[:, None] < N) & (k < K)
     w = tl.load(tile, inside, 0.0)
-    if ACTIVATION == "swiglu":
+    if GATED:
         w_value = tl.load(tile + N * K, inside, 0.0)
     if gain is not None:
         g = tl.load(gain + k, k < K, 0.0)
@@ -97,12 +105,12 @@ def _gemv(
         if norm_bias is not None:
             v += tl.load(norm_bias + k, k < K, 0.0)
     y = tl.sum(w * v, 1) * scale
-    gated_value = tl.sum(w_value * v, 1) * scale if ACTIVATION == "swiglu" else 0.0
+    gated_value = tl.sum(w_value * v, 1) * scale if GATED else 0.0
     if bias is not None:
         y += tl.load(bias + n, n < N, 0.0)
-        if ACTIVATION == "swiglu":
+        if GATED:
             gated_value += tl.load(bias + N + n, n < N, 0.0)
-    tl.store(out + row * N + n, residual + _activate(y, gated_value, ACTIVATION), n < N)
+    tl.store(out + row * N + n, residual + _activate(y, gated_value, ACTIVATION, GATED), n < N)
 
 
 @triton.jit
@@ -124,7 +132,7 @@ def _mean_and_inverse_std(x_rows, real, eps, K: tl.constexpr, BLOCK_M: tl.conste
 @triton.jit
 def _gemm(
     x, weight, bias, gain, norm_bias, out, eps, rows, N: tl.constexpr, K: tl.constexpr,
-    NORM: tl.constexpr, ACTIVATION: tl.constexpr, RESIDUAL: tl.constexpr,
+    NORM: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, RESIDUAL: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The same as a tiled GEMM on tensor cores, for larger batches."""
@@ -152,7 +160,7 @@ def _gemm(
         v = v.to(weight.dtype.element_ty)
         tile, inside = weight + n * K + k[:, None], (n < N) & (k[:, None] < K)
         y = tl.dot(v, tl.load(tile, inside, 0.0), y, input_precision="ieee")
-        if ACTIVATION == "swiglu":
+        if GATED:
             gated_value = tl.dot(v, tl.load(tile + N * K, inside, 0.0), gated_value, input_precision="ieee")
     if NORM == "rms":
         scale = tl.rsqrt(squares / K + eps)[:, None]
@@ -160,9 +168,9 @@ def _gemm(
         gated_value *= scale
     if bias is not None:
         y += tl.load(bias + n, n < N, 0.0)
-        if ACTIVATION == "swiglu":
+        if GATED:
             gated_value += tl.load(bias + N + n, n < N, 0.0)
-    y = _activate(y, gated_value, ACTIVATION)
+    y = _activate(y, gated_value, ACTIVATION, GATED)
     target, inside = out + m[:, None] * N + n, real & (n < N)
     if RESIDUAL:
         y += tl.load(target, inside)
@@ -185,7 +193,7 @@ def linear(
 ) -> Launch:
     (rows, k), n = x.shape, out.shape[1]
     operands = x, weight, bias, gain, norm_bias, out, eps
-    fusions = norm, activation, residual
+    fusions = norm, activation, activation in GATED_ACTIVATIONS, residual
     if rows <= _GEMV_ROWS and k <= _GEMV_WIDTH:
         block_k = triton.next_power_of_2(k)
         block_n = max(1, min(_GEMV_WEIGHTS // block_k, triton.next_power_of_2(n)))

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""The embedding's norm and the lookup tables, which only the sprint preset has."""
+"""The steps that only some models have: norms that no product can absorb, and lookup tables."""
 
 import triton
 import triton.language as tl
@@ -18,27 +18,34 @@ _BLOCK = 1024
 
 @triton.jit
 def _normalize(
-    x, gain, bias, eps, WIDTH: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    x, added, gain, bias, eps, WIDTH: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
+    """x = norm(x), or x += norm(added)."""
     channel = tl.arange(0, BLOCK)
     inside = channel < WIDTH
-    x += tl.program_id(0) * WIDTH + channel
+    place = tl.program_id(0) * WIDTH + channel
+    g = tl.load(gain + channel, inside, 0.0)
     wait_for_input(PDL)
 
-    value = tl.load(x, inside, 0.0)
+    stream = tl.load(x + place, inside, 0.0)
+    value = stream if added is None else tl.load(added + place, inside, 0.0)
     if NORM == "layer":
         value = tl.where(inside, value - tl.sum(value) / WIDTH, 0.0)
-    value *= tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * tl.load(gain + channel, inside, 0.0)
+    value *= tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * g
     if bias is not None:
         value += tl.load(bias + channel, inside, 0.0)
-    tl.store(x, value, inside)
+    if added is not None:
+        value += stream
+    tl.store(x + place, value, inside)
 
 
-def normalize(gpu: Gpu, config: ModelConfig, x: Tensor, gain: Tensor, bias: Tensor | None) -> Launch:
+def normalize(
+    gpu: Gpu, config: ModelConfig, x: Tensor, added: Tensor | None, gain: Tensor, bias: Tensor | None
+) -> Launch:
     rows, width = x.shape
     block = triton.next_power_of_2(width)
     return Launch(
-        _normalize, (rows,), x, gain, bias, config.norm_eps, width, config.norm, block, pdl=gpu.has_pdl
+        _normalize, (rows,), x, added, gain, bias, config.norm_eps, width, config.norm, block, pdl=gpu.has_pdl
     )
 
 

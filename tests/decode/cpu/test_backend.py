@@ -13,7 +13,7 @@ from slm_cli.decode.cpu.backend import CpuBackend
 from slm_cli.errors import UsageError
 from slm_cli.model.transformer import Transformer
 from tests.decode.configs import configs
-from tests.models import random_weights, small_config
+from tests.models import FAMILY_BLOCKS, random_weights, small_config
 
 MODES = [None, "int8"]
 
@@ -23,10 +23,9 @@ def some_tokens(config, count, seed=0):
 
 
 @torch.no_grad()
-def torch_logits(config, weights, tokens, window=None):
+def torch_logits(config, weights, tokens):
     model = Transformer.from_weights(config, weights)
-    mask = window and torch.ones(len(tokens), len(tokens), dtype=torch.bool).tril().triu(1 - window)
-    return model.logits(model.hidden(torch.tensor([tokens]), mask=mask))[0].numpy()
+    return model.logits(model.hidden(torch.tensor([tokens])))[0].numpy()
 
 
 def cpu_logits(config, weights, tokens, **options):
@@ -56,7 +55,7 @@ def test_int8_logits_are_near(config, dtype):
 
 
 @pytest.mark.parametrize("quantize", MODES)
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", [*PRESETS, *FAMILY_BLOCKS])
 def test_logits_do_not_depend_on_companions_threads_or_chunks(name, quantize):
     config = small_config(name, n_embd=80, block_size=200)
     weights = random_weights(config)
@@ -86,11 +85,10 @@ def test_the_cache_survives_growing_copying_and_rewinding(quantize):
 
 
 @pytest.mark.parametrize("window", [1, 20, 70])
-def test_a_layer_sees_only_its_window(window, monkeypatch):
-    config = small_config("smolgpt", block_size=150)
-    weights, tokens = random_weights(config), some_tokens(config, 150)
-    monkeypatch.setattr("slm_cli.decode.fused.attention_windows", lambda _: [window] * config.n_layer)
-    expected = torch_logits(config, weights, tokens, window)
+def test_a_layer_sees_only_its_window(window):
+    config = small_config("smolgpt", block_size=250, sliding_window=window)
+    weights, tokens = random_weights(config), some_tokens(config, 250)
+    expected = torch_logits(config, weights, tokens)
     np.testing.assert_allclose(cpu_logits(config, weights, tokens), expected, atol=1e-4)
 
 

@@ -20,6 +20,7 @@ from slm_cli.decode.triton.forward import ForwardPass
 from slm_cli.decode.triton.launch import Gpu, compile_in_parallel
 from slm_cli.decode.triton.sampler import DeviceSamplers
 from slm_cli.model.transformer import Transformer
+from tests.models import small_config
 
 # The most shared memory for one block, in KiB, from the table of compute capabilities in NVIDIA's CUDA guide.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
@@ -30,18 +31,22 @@ QWEN = replace(
 ODD = replace(
     QWEN, vocab_size=1001, n_embd=150, n_head=39, n_kv_head=1, head_dim=130, ffn_dim=17001, bias=True
 )
-CONFIGS = PRESETS | {"qwen": QWEN, "odd": ODD}
+GEMMA = small_config(
+    "gemma3", vocab_size=262144, n_embd=1152, n_head=4, n_kv_head=1, head_dim=256, ffn_dim=6912
+)
+PYTHIA = small_config("gpt_neox", vocab_size=50304, n_embd=1024, n_head=16, rope_dim=16)
+CONFIGS = PRESETS | {"qwen": QWEN, "odd": ODD, "gemma": GEMMA, "pythia": PYTHIA}
 SHAPES = [(1, True), (16, True), (32, True), (64, True), (256, True), (16, False), (256, False)]
 # By default each GPU gets every kernel once, and the GPUs share out the kinds of block and the tile sizes.
-QUICK = {75: "qwen", 80: "minigpt", 86: "qwen", 89: "gpt2", 90: "smolgpt", 120: "cyberslm"}
+QUICK = {75: "gemma", 80: "minigpt", 86: "qwen", 89: "pythia", 90: "smolgpt", 120: "gemma"}
 
 
 def launches(gpu, config, rows, decoding):
     with torch.device("meta") as device:
         dtype = torch.bfloat16 if gpu.capability >= 80 else torch.float32
-        model = Transformer(replace(config, n_layer=1), initialise=False).to(dtype)
+        model = Transformer(replace(config, n_layer=1, global_layers=()), initialise=False).to(dtype)
         cache = torch.empty((2, config.n_kv_head, 256, config.head_dim), dtype=dtype)
-        table = torch.empty((256, config.head_dim)) if config.positions == "rope" else None
+        table = torch.empty((2, 256, config.rotated_dim)) if config.positions == "rope" else None
         history = torch.empty((2, 256), dtype=torch.int64) if looks_back(config) else None
         samplers = DeviceSamplers(2, config.vocab_size, device)
         return ForwardPass(gpu, model, [(cache, cache)], history, table, samplers, rows, decoding).launches
@@ -64,7 +69,12 @@ def check(capability, wide):
         config = CONFIGS[QUICK[capability]]
         one_row, largest = launches(gpu, config, 1, True), launches(gpu, config, 256, True)
         write_kv = launches(gpu, config, 16, False)[2]
-        chosen = [*one_row[:4], one_row[-4], one_row[-1], largest[-4], largest[-2], write_kv]
+        up = (
+            6 if config.post_norms else 4 if config.parallel_residual else 5
+        )  # the product with the activation
+        largest_up = largest[up - 1]  # so many rows need no merge of attention
+        chosen = [*one_row[:4], one_row[up], one_row[-1], largest_up, largest[-2], write_kv]
+        chosen += [one_row[5]] if config.post_norms else []
         sprint = launches(gpu, PRESETS["sprint"], 1, True)
         chosen += [*sprint[:2], sprint[3], sprint[5]]  # the embedding, its norm, trigrams and queries
     compile_in_parallel(chosen, torch.device("cpu"))

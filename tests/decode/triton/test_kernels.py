@@ -61,7 +61,7 @@ def _few_programs(monkeypatch):
 def passes(model, rows, decoding, cache_from, gpu=None):
     """A pass over the cache of a torch back end."""
     config = model.config
-    table = torch.from_numpy(backend.fused.rope_table(config, cache_from.length)).to(DEVICE)
+    table = torch.from_numpy(backend.fused.rope_tables(config, cache_from.length)).to(DEVICE)
     samplers = DeviceSamplers(cache_from.slots, config.vocab_size, DEVICE)
     samplers.load([(slot, 0, Sampler(Sampling(), [])) for slot in range(cache_from.slots)], config.vocab_size)
     table = table if config.positions == "rope" else None
@@ -112,6 +112,8 @@ def test_generated_configs_match_torch(config, rows, half):
         ("gpt2", {"head_dim": 17, "qk_norm": True, "n_head": 36}),
         ("minigpt", {"norm_bias": False, "n_embd": 136, "head_dim": 2, "embed_norm": True}),
         ("sprint", {"n_layer": 2, "head_dim": 6, "n_embd": 72}),
+        ("gemma3", {"n_layer": 2, "head_dim": 6, "n_embd": 24}),
+        ("gpt_neox", {"head_dim": 10, "n_embd": 24}),
     ],
 )
 def test_each_kind_of_block_matches_torch(name, changes, rows):
@@ -120,22 +122,18 @@ def test_each_kind_of_block_matches_torch(name, changes, rows):
 
 
 @torch.no_grad()
-def check_against_torch(config, rows, half, window=None):
+def check_against_torch(config, rows, half):
     model = build(config, HALF if half else torch.float32)
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=config.block_size).tolist()
-    mask = window and torch.ones(len(tokens), len(tokens), dtype=torch.bool).tril().triu(1 - window).to(
-        DEVICE
-    )
-    hidden = model.hidden(torch.tensor([tokens], device=DEVICE), mask=mask, dtype=torch.float32)
+    hidden = model.hidden(torch.tensor([tokens], device=DEVICE), dtype=torch.float32)
     expected = model.logits(hidden)[0, [-1, 0]].cpu()
     tolerance = 2e-4 if not half else 0.02 if torch.float16 == HALF else 0.15
     np.testing.assert_allclose(kernel_logits(model, tokens, rows), expected, atol=tolerance)
 
 
 @pytest.mark.parametrize("window", [1, 20])
-def test_a_layer_sees_only_its_window(window, monkeypatch):
-    monkeypatch.setattr("slm_cli.decode.fused.attention_windows", lambda _: [window])
-    check_against_torch(small_config("smolgpt", n_layer=1, n_head=4), 2, half=False, window=window)
+def test_a_layer_sees_only_its_window(window):
+    check_against_torch(small_config("mistral", n_layer=1, n_head=4, sliding_window=window), 2, half=False)
 
 
 def test_wide_matrices_take_their_own_tiles(monkeypatch):
@@ -292,8 +290,8 @@ def test_a_seed_gives_the_same_text_alone_and_in_a_batch_and_moves_on_with_each_
 
 
 def swap_rope(monkeypatch):
-    table = backend.fused.rope_table
-    monkeypatch.setattr(backend.fused, "rope_table", lambda *args: table(*args)[::-1].copy())
+    table = backend.fused.rope_tables
+    monkeypatch.setattr(backend.fused, "rope_tables", lambda *args: table(*args)[:, ::-1].copy())
 
 
 def break_compiler(monkeypatch):

@@ -46,7 +46,7 @@ def write_kv(format: str) -> Kernel:
         part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int,
         positions: Words, caches: Words, layer_offset: int, block_bytes: int,
         kv_heads: int, q_per_kv: int, head_dim: int, queries: Floats, qkv: Floats, stride: int,
-        qk_norm: int, gains: Floats, eps: Floats, rope: int, rope_table: Floats, inv_scale: Floats,
+        qk_norm: int, gains: Floats, eps: Floats, rope_dim: int, rope_table: Floats, inv_scale: Floats,
     ) -> None:  # fmt: skip
         """Apply QK-norm and RoPE, cache keys and values, and pack the scaled queries for `attend`.
 
@@ -71,8 +71,8 @@ def write_kv(format: str) -> Kernel:
                     gain, no_bias = gains + (0 if is_query else padded_dim), gains + 2 * padded_dim
                     normalize(x, normed, head_dim, False, gain, no_bias, eps[0])
                     x = normed
-                if rope and not is_value:
-                    apply_rope(x, rotated, head_dim // 2, rope_table + positions[row] * head_dim)
+                if rope_dim and not is_value:
+                    apply_rope(x, rotated, head_dim, rope_dim // 2, rope_table + positions[row] * rope_dim)
                     x = rotated
                 for i in range(0, padded_dim, LANES):
                     vector = first_lanes(load(x + i), head_dim - i, 0.0)
@@ -147,8 +147,10 @@ def attend(format: str) -> Kernel:
                 cache, count = caches[first // q_per_kv], 1
                 while count < min(TILE, end - first) and caches[(first + count) // q_per_kv] == cache:
                     count += 1
-                keys = as_bytes(cache + layer_offset + head * 2 * matrix_bytes)
-                length = positions[(first + count - 1) // q_per_kv] + 1
+                # Blocks before the first query's window are skipped, and positions count from there on.
+                first_block = max(0, positions[first // q_per_kv] + 1 - window) // GROUP
+                keys = as_bytes(cache + first_block * block_bytes + layer_offset + head * 2 * matrix_bytes)
+                length = positions[(first + count - 1) // q_per_kv] + 1 - first_block * GROUP
                 blocks = ceil_div(length, GROUP)
 
                 q = queries + (head * groups * rows * q_per_kv + first) * GROUP
@@ -161,7 +163,7 @@ def attend(format: str) -> Kernel:
                     tile(count, target, False, groups, k, group_bytes, q, query_step, ahead, group_bytes, 1)
 
                 for query in range(count):
-                    visible = positions[(first + query) // q_per_kv] + 1
+                    visible = positions[(first + query) // q_per_kv] + 1 - first_block * GROUP
                     total = _softmax(scores + query * GROUP, max(0, visible - window), visible, blocks)
                     inv_totals[query] = 1 / total
 

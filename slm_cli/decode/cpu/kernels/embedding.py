@@ -3,7 +3,18 @@
 from slm_cli.decode.cpu.kernels.bf12 import unpack_bf12
 from slm_cli.decode.cpu.kernels.formats import PANEL, column_loader
 from slm_cli.decode.cpu.kernels.rowwise import normalize
-from slm_cli.decode.cpu.kernels.simd import LANES, Bytes, Floats, Kernel, Words, as_bytes, ceil_div, store
+from slm_cli.decode.cpu.kernels.simd import (
+    LANES,
+    Bytes,
+    Floats,
+    Kernel,
+    Words,
+    as_bytes,
+    ceil_div,
+    load,
+    store,
+    store_first,
+)
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, NormKind
 
 
@@ -15,10 +26,10 @@ def look_up(format: str) -> Kernel:
 
     def kernel(
         part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int, out: Floats, stride: int,
-        tokens: Words, table: Bytes, width: int, inv_factors: Floats, offsets: Floats,
+        tokens: Words, table: Bytes, width: int, inv_factors: Floats, offsets: Floats, scale: Floats,
         positions: Words, position_table: Floats, position_stride: int,
     ) -> None:  # fmt: skip
-        """out[row] = table[token] + position_table[position]."""
+        """out[row] = scale * table[token] + position_table[position]."""
         column = scratch + part * scratch_stride
         unpacked, groups = as_bytes(column + GROUP), ceil_div(width, GROUP)
         for row in range(rows * part // parts, rows * (part + 1) // parts):
@@ -39,19 +50,24 @@ def look_up(format: str) -> Kernel:
                         pair = (1 + i // 2) * PANEL + lane  # after the scales, two columns at a time
                         signed = (w[2 * pair + i % 2] ^ 128) - 128  # sign extension
                         value = (value * signed + offsets[channel]) * inv_factors[channel]
-                    out[row * stride + channel] = value + position_row[channel]
+                    out[row * stride + channel] = value * scale[0] + position_row[channel]
 
     return kernel
 
 
 def normalize_rows() -> Kernel:
     def kernel(
-        part: int, parts: int, rows: int, x: Floats, stride: int, width: int,
-        norm: int, gain: Floats, bias: Floats, eps: Floats,
+        part: int, parts: int, rows: int, x: Floats, output: Floats, stride: int, width: int,
+        norm: int, gain: Floats, bias: Floats, eps: Floats, residual: int,
     ) -> None:  # fmt: skip
+        """x = norm(x), or with `residual`, x += norm(output)."""
         for row in range(rows * part // parts, rows * (part + 1) // parts):
             own = x + row * stride
-            normalize(own, own, width, norm == NormKind.layer.value, gain, bias, eps[0])
+            source = output + row * stride if residual else own
+            normalize(source, source, width, norm == NormKind.layer.value, gain, bias, eps[0])
+            if residual:
+                for i in range(0, width, LANES):
+                    store_first(own + i, load(own + i) + load(source + i), width - i)
 
     return kernel
 

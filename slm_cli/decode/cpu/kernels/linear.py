@@ -6,13 +6,13 @@ so the threads divide the rows, which then stay in one core's cache from layer t
 
 from slm_cli.decode.cpu.kernels.bf12 import unpack_bf12  # noqa: I001
 from slm_cli.decode.cpu.kernels.formats import PANEL, store_int16
-from slm_cli.decode.cpu.kernels.rowwise import apply_epilogue, normalize
+from slm_cli.decode.cpu.kernels.rowwise import apply_epilogue, is_gated, normalize
 from slm_cli.decode.cpu.kernels.simd import (
     LANES, Bytes, Floats, Kernel, absolute, as_bytes, as_halves, ceil_div, first_lanes, fma, inline, load,
     maximum, prefetch, reduce_max, reduce_sum, splat, store,
 )  # fmt: skip
 from slm_cli.decode.cpu.kernels.tile import TILE, tile_for
-from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, Epilogue, NormKind
+from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, NormKind
 
 _PREFETCH_DISTANCE = 8192  # bytes between the weights being read and those being prefetched
 _MIN_SHARD_ROWS = 24  # the fewest rows that repay reading the whole matrix
@@ -88,9 +88,9 @@ def _write_outputs(
 ) -> None:  # fmt: skip
     """Scale a tile's sums, add the bias and apply the epilogue.
 
-    A panel is two vectors of outputs. Under swiglu they are LANES gates and then their LANES values.
+    A panel is two vectors of outputs. If gated, they are LANES gates and then their LANES values.
     """
-    gated = epilogue == Epilogue.swiglu.value
+    gated = is_gated(epilogue)
     column = panel * (LANES if gated else PANEL)
     low_bias = load(bias + column)
     high_bias = load(bias + (column + (outputs if gated else LANES)))
@@ -125,7 +125,7 @@ def matmul(format: str) -> Kernel:
         thread = part % threads
         dequantize, sums, packed = _scratch_areas(scratch + part * scratch_stride, rows)
         unpacked = as_bytes(packed + rows * groups * GROUP)
-        panels = ceil_div(2 * outputs if epilogue == Epilogue.swiglu.value else outputs, PANEL)
+        panels = ceil_div(2 * outputs if is_gated(epilogue) else outputs, PANEL)
         span = 1 if is_bf12 else groups  # groups in one call of `tile`
         tiles = ceil_div(rows, TILE)
         tile_rows, larger_tiles = divmod(rows, tiles)

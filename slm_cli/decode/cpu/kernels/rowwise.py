@@ -28,13 +28,20 @@ def normalize(
 
 
 @inline
-def apply_rope(x: Floats, out: Floats, half: int, angles: Floats) -> None:
-    """Rotate channel i with channel `half` + i. `angles` holds the cosines and then the sines."""
+def apply_rope(x: Floats, out: Floats, width: int, half: int, angles: Floats) -> None:
+    """Rotate channel i with channel `half` + i, and copy the rest. `angles` holds cosines and then sines."""
+    for i in range(2 * half, width, LANES):
+        store_first(out + i, load(x + i), width - i)
     for i in range(0, half, LANES):
         low, high = load(x + i), load(x + (half + i))
         cos, sin = load(angles + i), load(angles + (half + i))
         store_first(out + i, low * cos - high * sin, half - i)
         store_first(out + (half + i), fma(low, sin, high * cos), half - i)
+
+
+@inline
+def is_gated(epilogue: int) -> bool:
+    return epilogue == Epilogue.swiglu.value or epilogue == Epilogue.geglu.value
 
 
 @inline
@@ -48,8 +55,9 @@ def apply_epilogue(kind: int, x: Vector, other: Floats) -> Vector:
         return maximum(x, 0.0) * maximum(x, 0.0)
     if kind == Epilogue.swiglu.value:
         return x * load(other) / (exp(x * -1.0) + 1.0)
-    if kind == Epilogue.gelu_tanh.value:  # (1 + tanh u) / 2 is the sigmoid of 2u
-        return x / (exp(x * fma(x * x, 0.044715, 1.0) * -_SQRT_8_OVER_PI) + 1.0)
+    if kind != Epilogue.gelu.value:  # the tanh form: (1 + tanh u) / 2 is the sigmoid of 2u
+        gelu = x / (exp(x * fma(x * x, 0.044715, 1.0) * -_SQRT_8_OVER_PI) + 1.0)
+        return gelu * load(other) if kind == Epilogue.geglu.value else gelu
     # GELU, with the normal tail from Abramowitz and Stegun 7.1.26, which is good to 1e-7.
     t = splat(1.0) / fma(absolute(x), 0.3275911 * 0.5**0.5, 1.0)
     series = fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736)
