@@ -1,4 +1,4 @@
-"""`slm convert`: choose what to write, write it aside, read it back, and only then move it in location."""
+"""`slm convert`: choose what to write, write it aside, read it back, and only then move it into place."""
 
 import logging
 import os
@@ -39,10 +39,11 @@ log = logging.getLogger(__name__)
 
 _CONTAINERS = dict.fromkeys(TORCH_ENDINGS, ".pt") | {".safetensors": ".safetensors", ".gguf": ".gguf"}
 _FOLDER = "no ending"
-_TARGETS = {"slm": (".safetensors", ".pt"), "hf": (_FOLDER,), "gguf": (".gguf",)}
+_TARGETS = {"slm": (".safetensors", ".pt"), "hf": (_FOLDER,), "ollama": (_FOLDER,), "gguf": (".gguf",)}
 _SCRIPTS = {name: family for name, family in FAMILIES.items() if family.script}
 _TARGETS |= dict.fromkeys(_SCRIPTS, (".pt",))
 _RUN_SAVES = (*RUN_FILES, "previous.safetensors", "incoming.safetensors", "incoming-best.safetensors")
+_OLLAMA_MODEL = "model.gguf"
 _STAGED = ".slm-new-model"
 _OLD_MODEL = (  # what a loader would prefer to the new files, or mix with them
     *("model.safetensors.index.json", "model.safetensors", "model-*-of-*.safetensors"),
@@ -78,7 +79,7 @@ def convert(
     verify(raw)
     is_pt_to_pt = container == ".pt" and raw.format.startswith("torch") and user_path(ckpt).is_file()
     checkpoint: Checkpoint | None
-    if needs_model or is_native(raw):
+    if needs_model or is_native(raw) or raw.format == "gguf":
         checkpoint = identify(location, raw, settings, tokenizer)
     elif is_pt_to_pt:
         checkpoint = None  # it stays a file of its own program
@@ -87,7 +88,8 @@ def convert(
     else:
         checkpoint = _if_described(location, raw, lenient=weights_only)
     keeps_optimizer = is_pt_to_pt and checkpoint is None
-    _check_source_survives(dst, location, raw, optimizer_is_safe=keeps_optimizer or weights_only)
+    replaced = dst / _OLLAMA_MODEL if to == "ollama" else dst
+    _check_source_survives(replaced, location, raw, optimizer_is_safe=keeps_optimizer or weights_only)
 
     if checkpoint is None:
         if tokenizer or settings:
@@ -98,14 +100,17 @@ def convert(
     _ = checkpoint.weights  # strict, before anything is written
     if not weights_only and optimizer_state(raw):
         log.info("The optimizer state of %s is not part of an export.", checkpoint.source)
+    if to == "ollama":
+        _write_for_ollama(dst, checkpoint, dtype)
+        return "GGUF and Modelfile"
     if container == _FOLDER:
         _write_folder(dst, checkpoint, floats)
         return "Hugging Face folder"
     if container == ".gguf":
-        from slm_cli.checkpoint.export.gguf import write_gguf
+        from slm_cli.checkpoint.export.gguf import export_gguf
 
         with atomic(dst) as draft:
-            write_gguf(draft, checkpoint, dtype)
+            export_gguf(draft, checkpoint, dtype)
         return "GGUF"
     if to in _SCRIPTS:
         _write_for_script(dst, checkpoint, _SCRIPTS[to], floats, force)
@@ -117,14 +122,19 @@ def convert(
 def _container(dst: Path, to: str | None, dtype: str | None) -> str:
     ending = dst.suffix.lower()
     container = _CONTAINERS.get(ending, _FOLDER)
-    if container == _FOLDER and ending[1:].isalpha() and to != "hf" and not dst.is_dir():
+    if (
+        container == _FOLDER
+        and ending[1:].isalpha()
+        and _TARGETS.get(to or "") != (_FOLDER,)
+        and not dst.is_dir()
+    ):
         raise UsageError(
             f"{dst}: the ending {dst.suffix} is none of .pt, .safetensors and .gguf. "
             "For a Hugging Face folder of that name, add --to hf."
         )
     if to and container not in _TARGETS[to]:
         raise UsageError(f"--to {to} needs a name with {' or '.join(_TARGETS[to])}, not {dst}.")
-    if dtype == "q8_0" and container != ".gguf":
+    if dtype == "q8_0" and container != ".gguf" and to != "ollama":
         raise UsageError(f"--dtype q8_0 exists only in GGUF, not in {dst}. Give a name that ends in .gguf.")
     return container
 
@@ -160,6 +170,8 @@ def _check_source_survives(
         raise SlmError(
             f"{dst} is part of the model in {location.folder.name}, which would break. Give another name."
         )
+    if raw.format == "gguf":
+        raise SlmError(f"{dst} is the file that is being converted, and would be lost. Give another name.")
     if optimizer_state(raw) and (is_native(raw) or not optimizer_is_safe):
         raise SlmError(
             f"{dst} holds optimizer state, which converting it in place would lose. Give another name."
@@ -240,6 +252,18 @@ def _write_folder(dst: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> 
         _read_back(draft, checkpoint, write_hf(draft, checkpoint, dtype))
     if staged != dst:
         _replace_model(dst, staged)
+
+
+def _write_for_ollama(dst: Path, checkpoint: Checkpoint, dtype: str | None) -> None:
+    from slm_cli.checkpoint.export.ollama import write_ollama
+
+    if not dst.exists():
+        with atomic(dst) as folder:
+            folder.mkdir()
+            write_ollama(folder / _OLLAMA_MODEL, folder / "Modelfile", checkpoint, dtype)
+        return
+    with atomic(dst / "Modelfile") as modelfile, atomic(dst / _OLLAMA_MODEL) as model:  # its other files stay
+        write_ollama(model, modelfile, checkpoint, dtype)
 
 
 def _replace_model(folder: Path, new: Path) -> None:

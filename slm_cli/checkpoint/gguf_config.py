@@ -58,6 +58,13 @@ _NEUTRAL = {
     "rope.scaling.yarn_beta_slow": _YARN_TURNS[0],
     "rope.scaling.yarn_beta_fast": _YARN_TURNS[1],
 }
+_SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
 
 
 def choose_gguf_family(source: str, config: ModelConfig) -> tuple[Family, ModelConfig]:
@@ -143,6 +150,28 @@ def _metadata(family: Family, config: ModelConfig) -> dict[str, Any]:
 
 def rope_tensors(config: ModelConfig) -> dict[str, np.ndarray]:
     return {ROPE_FREQS: rope_divisors(config).astype(np.float32)} if config.rope_scaling == "llama3" else {}
+
+
+def stated_sampling(info: Mapping[str, Any]) -> dict[str, float]:
+    """The sampling settings that a model's author chose."""
+    return {
+        name: min(parse_value(name, Natural, value), 2**31 - 1)
+        if name == "top_k"
+        else parse_value(name, float, value)
+        for name, value in info.get("sampling", {}).items()
+    }
+
+
+def write_gguf_sampling(writer: "GGUFWriter", info: Mapping[str, Any]) -> None:
+    for name, value in stated_sampling(info).items():
+        add = writer.add_int32 if name == "top_k" else writer.add_float32
+        add(_SAMPLING_KEYS[name], value)  # type: ignore[arg-type]
+
+
+def read_gguf_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """As entries of a checkpoint's `info`."""
+    sampling = {ours: _as_written(metadata[key]) for ours, key in _SAMPLING_KEYS.items() if key in metadata}
+    return {"sampling": sampling} if sampling else {}
 
 
 def read_gguf_config(
@@ -243,10 +272,12 @@ def _global_layers(period: int, n_layer: int) -> tuple[int, ...]:
 
 def _take(unread: dict[str, Any], key: str, kind: Any, default: object = None) -> Any:
     """A key's value, checked. Without a default, the key must be there."""
-    value = unread.pop(key, default)
-    if isinstance(value, float):  # as the fp32 that it was stored as prints: 1e-05, not 9.99999974e-06
-        value = str(np.float32(value))
-    return parse_value(key, kind, value)
+    return parse_value(key, kind, _as_written(unread.pop(key, default)))
+
+
+def _as_written(value: object) -> object:
+    """A number as the fp32 that it was stored as prints: 1e-05, not 9.99999974e-06."""
+    return float(str(np.float32(value))) if isinstance(value, float) else value
 
 
 def _with_llama3_scaling(config: ModelConfig, divisors: np.ndarray) -> ModelConfig:

@@ -40,10 +40,10 @@ _IMPOSTORS = {  # what a file that is no checkpoint may be, by how it starts
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`",
     rb"(\xef\xbb\xbf)?\s*<[!?a-z]": "an HTML page, not a checkpoint. Download the raw file",
     rb"24ka": _LLAMA2C_EXPORT,
-    rb"GGUF": "a GGUF file, which slm writes but does not open. Give the checkpoint that it was made from",
+    rb"lmgg|fmgg|tjgg": "a GGML file, from before GGUF. Download the model again as GGUF",
     rb"\x1f\x8b": "a gzip archive. Unpack it first",
     rb"\x80[\x02-\x05]": "a plain pickle, which torch.save did not write. Give a model's checkpoint",
-    rb"": "not a checkpoint: neither safetensors nor a torch.save file. Check the path",
+    rb"": "not a checkpoint: neither safetensors, GGUF nor a torch.save file. Check the path",
 }
 
 
@@ -108,7 +108,7 @@ def holds_weights(name: str | Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(32)
-    return _is_torch(start) or _is_safetensors(start)
+    return _is_torch(start) or _is_safetensors(start) or _is_gguf(start)
 
 
 def _is_torch(start: bytes) -> bool:
@@ -118,6 +118,10 @@ def _is_torch(start: bytes) -> bool:
 def _is_safetensors(start: bytes) -> bool:
     """A 64-bit length, then JSON. Text has no zero bytes, and no header is 2**56 bytes long."""
     return start[7:9] == b"\0{"
+
+
+def _is_gguf(start: bytes) -> bool:
+    return start.startswith(b"GGUF")
 
 
 def _first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
@@ -133,11 +137,18 @@ def _weights_in(folder: Path) -> Path | None:
     files = sorted(
         file for file in folder.iterdir() if file.suffix.lower() in (*TORCH_ENDINGS, ".safetensors")
     )
+    files = files or _gguf_models(folder)
     if len(files) > 1:
         raise SlmError(
             f"{folder} holds several checkpoints: {listed(file.name for file in files)}. Name one."
         )
     return files[0] if files else _first_file(folder, ("model.bin",))  # read_file says what that is
+
+
+def _gguf_models(folder: Path) -> list[Path]:
+    """One file for each model: of a split one, the first part."""
+    files = (file for file in folder.iterdir() if file.suffix.lower() == ".gguf")
+    return sorted(file for file in files if not re.search(r"-(?!00001)\d{5}-of-\d{5}$", file.stem))
 
 
 def _newest_trainer_save(folder: Path) -> Path | None:
@@ -164,6 +175,10 @@ def read_file(path: Path) -> RawCheckpoint:
         return read_torch(path)
     if _is_safetensors(start):
         return read_safetensors(path)
+    if _is_gguf(start):
+        from slm_cli.checkpoint.containers.gguf import read_gguf
+
+        return read_gguf(path)
     if _is_llama2c_version_0(start, path.stat().st_size):
         raise SlmError(f"{path} is {_LLAMA2C_EXPORT}.")
     what = next(text for pattern, text in _IMPOSTORS.items() if re.match(pattern, start, re.IGNORECASE))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from slm_cli.arch.config import ModelConfig, parse_settings
 from slm_cli.checkpoint.config import read_transformers_config
+from slm_cli.checkpoint.containers.arrays import as_stored, same_values
 from slm_cli.checkpoint.containers.raw import LOSS_KEYS, STEP_KEYS, RawCheckpoint, numbers_in
 from slm_cli.checkpoint.families.base import Settings
 from slm_cli.checkpoint.locate import Location, holds_weights, locate
@@ -41,7 +42,12 @@ def open_tokenizer(name: str | Path) -> Tokenizer:
     # A Hugging Face folder's tokenizer is of use even if slm cannot run its model.
     if location.is_transformers_folder and (tokenizer := folder_tokenizer(location.folder)):
         return tokenizer
-    return identify(location, location.read()).tokenizer
+    raw = location.read()
+    if raw.format == "gguf":  # and so is a GGUF file's
+        from slm_cli.checkpoint.gguf_tokenizer import read_gguf_tokenizer
+
+        return read_gguf_tokenizer(location.name, raw.entries)
+    return identify(location, raw).tokenizer
 
 
 def config_without_weights(location: Location, settings: Settings | None) -> ModelConfig | None:
@@ -66,6 +72,8 @@ def identify(
     if is_native(raw):
         checkpoint = read_native(raw)
         checkpoint = replace(checkpoint, config=replace(checkpoint.config, **given))
+    elif raw.format == "gguf":
+        checkpoint = _identify_gguf(location, raw, given)
     else:
         checkpoint = _identify_foreign(location, raw, given)
     training_config = raw.entries.get("config")
@@ -76,6 +84,23 @@ def identify(
         return choose_tokenizer(checkpoint, location, dataset, named)
 
     return replace(checkpoint, find_tokenizer=find_tokenizer)
+
+
+def _identify_gguf(location: Location, raw: RawCheckpoint, given: Settings) -> Checkpoint:
+    from slm_cli.checkpoint.gguf_config import ROPE_FREQS, read_gguf_config, read_gguf_sampling
+
+    if (kind := raw.entries.get("general.type", "model")) != "model":
+        raise SlmError(f"{location.name} is a GGUF file of the type {kind!r}. Give a whole model's file.")
+    family, config = read_gguf_config(location.name, raw.entries, raw.tensors)
+    tensors = {name: array for name, array in raw.tensors.items() if name != ROPE_FREQS}
+    embedding, head = family.layout.embedding, family.layout.head
+    # Some architectures need a head in the file, so a tied one is written a second time.
+    is_copy = not config.tied and same_values(as_stored(tensors[embedding]), as_stored(tensors[head]))
+    if is_copy and given.get("tied", True):
+        del tensors[head]
+    config = replace(config, **{"tied": head not in tensors, **given})
+    info = read_gguf_sampling(raw.entries)
+    return Checkpoint(location.name, family, config, tensors, None, info, their_config=raw.entries)
 
 
 def _identify_foreign(location: Location, raw: RawCheckpoint, given: Settings) -> Checkpoint:

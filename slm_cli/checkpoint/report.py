@@ -12,7 +12,7 @@ import numpy as np
 
 from slm_cli.arch import zoo
 from slm_cli.arch.tensors import parameters_by_component
-from slm_cli.checkpoint.containers.arrays import max_abs, release, storage_key
+from slm_cli.checkpoint.containers.arrays import as_stored, max_abs, release, storage_key, type_name
 from slm_cli.checkpoint.containers.pickles import unsafe_entries
 from slm_cli.checkpoint.containers.raw import (
     LOSS_KEYS,
@@ -77,7 +77,7 @@ def inspect_checkpoint(
     if check:
         _read_everything(report, raw)
     with _collecting_errors(report.problems):
-        if not is_native(raw):
+        if not is_native(raw) and raw.format != "gguf":
             with _collecting_errors([]):  # identify says the same, or better
                 report.layout = report.architecture = match_family(raw, location).family.name
         checkpoint = identify(location, raw, settings, tokenizer)
@@ -89,7 +89,7 @@ def inspect_checkpoint(
             {
                 "name": name,
                 "shape": list(array.shape),
-                "dtype": array.dtype.name,
+                "dtype": type_name(array),
                 **_measure_and_release(_statistics, array),
             }
             for name, array in raw.tensors.items()
@@ -126,7 +126,7 @@ def _collecting_errors(problems: list[str]) -> Iterator[None]:
 
 
 def _measure_and_release(measure: Callable[[np.ndarray], Any], array: np.ndarray) -> Any:
-    result = measure(array)
+    result = measure(np.asarray(array))
     release(array)
     return result
 
@@ -153,10 +153,10 @@ def _container_facts(location: Location, raw: RawCheckpoint) -> Report:
     report.components = _stored_components(raw)
     report.parameters = sum(report.components.values())
     weights = _weights(raw)
-    report.dtypes = dict(Counter(array.dtype.name for array in weights.values()))
+    report.dtypes = dict(Counter(map(type_name, weights.values())))
     names = defaultdict(list)
     for name, array in weights.items():
-        names[storage_key(array)].append(name)
+        names[storage_key(as_stored(array))].append(name)
     report.tied = [group for group in names.values() if len(group) > 1]
     report.step, report.losses = training_progress(raw, location)
     if raw.state_dict_path and not is_native(raw):
@@ -189,7 +189,8 @@ def _stored_components(raw: RawCheckpoint) -> dict[str, int]:
     by_storage: dict[object, tuple[list[str], int]] = {}
     for name, array in _weights(raw).items():
         if not name.endswith(_STATISTICS):
-            by_storage.setdefault(storage_key(array), (strip_wrappers(name).split("."), array.size))
+            key = storage_key(as_stored(array))
+            by_storage.setdefault(key, (strip_wrappers(name).split("."), array.size))
     have_one_root = len({parts[0] for parts, _ in by_storage.values()}) == 1
     depth = 2 if have_one_root else 1
     counts: Counter[str] = Counter()
@@ -212,7 +213,7 @@ def _add_model(report: Report, checkpoint: Checkpoint) -> None:
     with _collecting_errors(report.problems):
         _ = checkpoint.weights
     with _collecting_errors(report.problems):
-        is_embedded = checkpoint.embedded_tokenizer is not None
+        is_embedded = checkpoint.embedded_tokenizer is not None or report.format == "gguf"
         report.tokenizer = checkpoint.tokenizer.describe() | {"embedded": is_embedded}
 
 

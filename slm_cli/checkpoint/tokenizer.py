@@ -77,7 +77,11 @@ def apply_special_tokens(tokenizer: Tokenizer, checkpoint: Checkpoint, location:
 
 
 def _own(checkpoint: Checkpoint, location: Location) -> Tokenizer | None:
-    """In a Hugging Face folder, the tokenizer is the model's whatever its size."""
+    """In a GGUF file or a Hugging Face folder, the tokenizer is the model's whatever its size."""
+    if "general.architecture" in checkpoint.their_config:
+        from slm_cli.checkpoint.gguf_tokenizer import read_gguf_tokenizer
+
+        return read_gguf_tokenizer(checkpoint.source, checkpoint.their_config)
     return folder_tokenizer(location.folder) if "model_type" in checkpoint.their_config else None
 
 

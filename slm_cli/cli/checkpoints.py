@@ -16,10 +16,11 @@ from slm_cli.cli.options import (
     model_settings,
     parse_assignments,
 )
-from slm_cli.cli.output import print_json, print_table, printable
+from slm_cli.cli.output import notice, print_json, print_table, printable
 from slm_cli.errors import SlmError, suggest
 from slm_cli.files import user_path
 from slm_cli.numbers import short_bytes, short_count
+from slm_cli.shell import quote
 
 if TYPE_CHECKING:
     from slm_cli.checkpoint.report import Report
@@ -151,10 +152,12 @@ def convert(
     ckpt: CkptArgument,
     dst: Annotated[
         Path,
-        typer.Argument(metavar="DST", help="A .pt, .safetensors or .gguf file, or a Hugging Face folder."),
+        typer.Argument(
+            metavar="DST", help="A .pt, .safetensors or .gguf file, or a folder for transformers or Ollama."
+        ),
     ],
     to: Annotated[
-        Literal["slm", "smolgpt", "cyberslm", "minigpt", "hf", "gguf"] | None,
+        Literal["slm", "smolgpt", "cyberslm", "minigpt", "hf", "gguf", "ollama"] | None,
         typer.Option(
             "--to", case_sensitive=False, help="The program to write for. By default, DST's ending decides."
         ),
@@ -174,7 +177,7 @@ def convert(
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace DST if it exists.")] = False,
 ) -> None:
-    """Export a model for transformers or llama.cpp, or copy it as a clean .pt or .safetensors file."""
+    """Export a model for transformers, llama.cpp or Ollama, or copy it as a .pt or .safetensors file."""
     from slm_cli.checkpoint.convert import convert as write
 
     dst, settings = user_path(dst), model_settings(assignments)
@@ -190,3 +193,5 @@ def convert(
     )
     size = sum(file.stat().st_size for file in (dst.iterdir() if dst.is_dir() else [dst]) if file.is_file())
     print(printable(f"Wrote {dst} ({kind}, {short_bytes(size)}) and read it back."))
+    if to == "ollama":
+        notice(f"Next: ollama create NAME -f {quote(dst / 'Modelfile')}")

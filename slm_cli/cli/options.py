@@ -7,7 +7,7 @@ import typer
 
 from slm_cli.errors import UsageError
 
-CKPT_HELP = "A run folder, a checkpoint file, a Hugging Face folder or a hub id."
+CKPT_HELP = "A run folder, a checkpoint or GGUF file, a Hugging Face folder or a hub id."
 
 Ckpt = Annotated[str, typer.Option("--ckpt", metavar="CKPT", help=CKPT_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else on stdout.")]

@@ -116,6 +116,7 @@ class SentencePiece(Tokenizer):
     """`data` is a .model file."""
 
     kind = "sentencepiece"
+    _may_spell_space_mark = True
 
     @cached_property
     def processor(self) -> "sentencepiece.SentencePieceProcessor":
@@ -183,7 +184,7 @@ class SentencePiece(Tokenizer):
         model = self.processor
         mark_ids = [model.PieceToId(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         is_lossless = model.Decode(model.Encode("²  \t")) == "²  \t"
-        if is_lossless and all(map(model.IsByte, mark_ids)):
+        if self._may_spell_space_mark and is_lossless and all(map(model.IsByte, mark_ids)):
             matched[SPACE_MARK] = (mark_ids, False)
         return matched
 
@@ -208,8 +209,15 @@ class SentencePiece(Tokenizer):
         return bytes.fromhex(piece[3:5]) if model.IsByte(token) else piece.replace(SPACE_MARK, " ").encode()
 
 
+class GgufSentencePiece(SentencePiece):
+    """A model built from a GGUF file's vocabulary. It reads a literal ▁ as a space, as llama.cpp does."""
+
+    kind = "gguf-sentencepiece"
+    _may_spell_space_mark = False
+
+
 class HuggingFace(Tokenizer):
-    """`data` is a tokenizer.json."""
+    """`data` is a tokenizer.json. Control tokens at its end may lie beyond `size`, and are then text."""
 
     kind = "hf"
 
@@ -221,11 +229,12 @@ class HuggingFace(Tokenizer):
         """The parsed file, with the added tokens among its own."""
         definition: Definition = json.loads(self.data)
         by_id = {token["id"]: token for token in (*definition.get("added_tokens", ()), *self.added_tokens)}
-        return definition | {"added_tokens": [by_id[token] for token in sorted(by_id)]}
+        return definition | {"added_tokens": [by_id[token] for token in sorted(by_id) if token < self.size]}
 
     @cached_property
     def controls(self) -> dict[str, int]:
-        return {self.pipeline.added_tokens[token]: token for token in sorted(self.pipeline.special_ids)}
+        names = self.pipeline.added_tokens
+        return {names[token]: token for token in sorted(self.pipeline.special_ids) if token < self.size}
 
     @cached_property
     def restarts_after_control(self) -> bool:
@@ -239,7 +248,8 @@ class HuggingFace(Tokenizer):
         return self.token_id(model["unk_token"]) if model.get("unk_token") else unigram_id
 
     def token_id(self, name: str) -> int | None:
-        return self.pipeline.id(name)
+        token = self.pipeline.id(name)
+        return token if token is not None and token < self.size else None
 
     def token_name(self, token: int) -> str | None:
         return self.pipeline.token(token)
@@ -252,8 +262,12 @@ class HuggingFace(Tokenizer):
 
     def token_bytes(self, token: int) -> bytes:
         pipeline = self.pipeline
-        if token in pipeline.added_tokens:
-            return b"" if token in pipeline.special_ids else pipeline.added_tokens[token].encode()
+        if token in pipeline.special_ids:
+            return b""
+        added = pipeline.added_tokens.get(token)
+        # Gemma's runs of spaces are added tokens, which are spelt with ▁ and so need the decoder.
+        if added and (pipeline.is_byte_level or SPACE_MARK not in added):
+            return added.encode()
         name = pipeline.token(token) or ""
         if pipeline.is_byte_level:
             return name.translate(_TO_LATIN_1).encode("latin-1", errors="replace")

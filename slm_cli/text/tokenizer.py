@@ -22,6 +22,9 @@ Ids = NDArray[np.integer[Any]]
 PrependScheme = Literal["always", "first", "never"]
 
 END_OF_TEXT = "<|endoftext|>"
+TURN_END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|end|>")
+"""What ends a reply in the chat templates of ChatML, Llama 3, Gemma and Phi."""
+
 DESCRIPTION_VERSION = 2
 VERSION_1_SETTINGS = ("bos_id", "eos_id", "stop_ids", "chat_template")
 VERSION_2_SETTINGS = ("special_tokens", "refuses_dropped_text")

@@ -13,7 +13,7 @@ from slm_cli.files import DamagedFile
 from slm_cli.hub import ModelFolder
 from slm_cli.text.pipeline import AddedToken, added_token
 from slm_cli.text.subword import HuggingFace, SentencePiece
-from slm_cli.text.tokenizer import SURROGATE, PrependScheme, Tokenizer
+from slm_cli.text.tokenizer import SURROGATE, TURN_END_TOKENS, PrependScheme, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,12 @@ def apply_tokenizer_config(vocabulary: Tokenizer, folder: ModelFolder) -> Tokeni
 def apply_model_config(
     tokenizer: Tokenizer, model_config: Mapping[str, Any], generation_config: Mapping[str, Any]
 ) -> Tokenizer:
-    """Also stop where transformers' `generate` does, and take the model's padding token if none is named."""
+    """Stop where `generate` does or a turn ends, and take the model's padding token if none is named."""
     ends = generation_config.get("eos_token_id", model_config.get("eos_token_id"))
     ends = [tokenizer.eos_id, *tokenizer.stop_ids, *(ends if isinstance(ends, list) else [ends])]
+    # Many published configs leave out the token that ends a reply, which would then run on into a new turn.
+    template = tokenizer.chat_template or ""
+    ends += [tokenizer.controls.get(name) for name in TURN_END_TOKENS if name in template]
     stop_ids = list(dict.fromkeys(end for end in ends if _is_id(end, tokenizer)))
     named, pad_id = tokenizer.special_tokens, model_config.get("pad_token_id")
     if tokenizer.pad_id is None and _is_id(pad_id, tokenizer):
@@ -100,6 +103,7 @@ def _with_added_tokens(
     ]
     if isinstance(model_rows, int):
         # Some models list a token that their embedding has no row for. Nothing can have been learnt of it.
+        vocabulary = _without_controls_past(vocabulary, model_rows)
         limit = max(model_rows, vocabulary.size)
         if unusable := [token["content"] for token in tokens if token["id"] >= limit]:
             log.info("The model %s has no row for %s, which stays plain text.", folder.name, unusable[:6])
@@ -115,6 +119,18 @@ def _with_added_tokens(
         by_id[gap] = added_token(gap, f"<|unused_{gap}|>", special=True)
     in_order = [by_id[token] for token in sorted(by_id)]
     return type(vocabulary)(vocabulary.data, size, added_tokens=in_order, prepend_scheme=prepend_scheme)
+
+
+def _without_controls_past(vocabulary: Tokenizer, rows: int) -> Tokenizer:
+    """Gemma's text models share a tokenizer.json that ends in a token for images."""
+    beyond = range(rows, vocabulary.size)
+    if not (isinstance(vocabulary, HuggingFace) and rows > 0 and beyond):
+        return vocabulary
+    if not vocabulary.pipeline.special_ids.issuperset(beyond):
+        return vocabulary
+    shorter = HuggingFace(vocabulary.data, rows)
+    shorter.pipeline = vocabulary.pipeline  # which takes seconds to load again
+    return shorter
 
 
 def _declared_tokens(

@@ -16,7 +16,7 @@ from slm_cli.files import read_json, user_path
 from slm_cli.hub import ModelFolder
 from slm_cli.text.pipeline import GPT2_PATTERN, QWEN_PATTERN, InvalidVocabulary, added_token, byte_level_bpe
 from slm_cli.text.simple import Bytes, Chars, Words
-from slm_cli.text.subword import Gpt2, HuggingFace, SentencePiece
+from slm_cli.text.subword import GgufSentencePiece, Gpt2, HuggingFace, SentencePiece
 from slm_cli.text.tokenizer import (
     DESCRIPTION_VERSION,
     END_OF_TEXT,
@@ -30,7 +30,9 @@ MAX_FILE_BYTES = 128 * 10**6
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "merges.txt")
 """What a Hugging Face folder may keep its vocabulary in, best first. merges.txt goes with vocab.json."""
 
-_KINDS = {kind.kind: kind for kind in (Bytes, Chars, Words, Gpt2, HuggingFace, SentencePiece)}
+_KINDS = {
+    kind.kind: kind for kind in (Bytes, Chars, Words, Gpt2, HuggingFace, SentencePiece, GgufSentencePiece)
+}
 _GPT2_MERGES_SHA256 = "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5"
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _CHOICES = "gpt2, bytes, a model's folder or hub id, a SentencePiece .model, a tokenizer.json or a meta.pkl"

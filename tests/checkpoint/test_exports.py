@@ -23,7 +23,7 @@ from slm_cli.text.simple import Chars
 from slm_cli.text.templates import default_template
 from slm_cli.text.vocabularies import load_tokenizer, sentencepiece_tokenizer, word_tokenizer
 from tests.checkpoint.foreign import IDS, native_file, our_logits, stock_logits
-from tests.text.conftest import LINES, ZEPHYR, llama_folder
+from tests.text.conftest import LINES, MISTRAL, ZEPHYR, llama_folder
 
 TEXTS = ["Hello  world, it's 2027!\n\n\tdef f(x):\r\n", "naïve 你好 🙂 x²", *LINES[::40]]
 CHAT = [
@@ -253,13 +253,21 @@ def test_llama_s_tokenizer_gives_the_same_ids_in_llama_cpp_or_is_refused(export,
 
     _, path = export(".gguf", "cyberslm", tokenizer(legacy=False), status=1, n_embd=16, n_layer=1)
     assert "not after a control token" in export.err and not path.exists()
-    if resaved:  # Metaspace adds no space where the template has one already, and llama.cpp does
-        spaced = tokenizer(legacy=True, template="{% for m in messages %}</s> {{ m.content }}{% endfor %}")
-        export(".gguf", "cyberslm", spaced, status=1, n_embd=16, n_layer=1)
-        assert "chat template" in export.err
+    assert "--to ollama" in export.err
+
+    # Without a template there is no text after a control token, and Mistral's has the space itself.
+    for template in (None, MISTRAL):
+        ours = tokenizer(legacy=False, template=template)
+        export(".gguf", "cyberslm", ours, "--force", n_embd=16, n_layer=1)
+        theirs = open_checkpoint(path).tokenizer
+        assert [theirs.encode(text) for text in TEXTS[:2]] == [ours.encode(text) for text in TEXTS[:2]]
+    assert ChatTemplate(theirs).prompt_ids(Chat(CHAT)) == ChatTemplate(ours).prompt_ids(Chat(CHAT))
+    if shutil.which("llama-tokenize"):
+        text = ChatTemplate(theirs).render(CHAT, {}, add_generation_prompt=True)
+        assert llama_cpp_ids(path, text) == ChatTemplate(ours).prompt_ids(Chat(CHAT))
 
     legacy = tokenizer(legacy=True)
-    export(".gguf", "cyberslm", legacy, n_embd=16, n_layer=1)
+    export(".gguf", "cyberslm", legacy, "--force", n_embd=16, n_layer=1)
     assert "start token before conversations" in export.err
     text = "".join(f"<|{turn['role']}|>\n{turn['content']}</s>\n" for turn in CHAT) + "<|assistant|>\n"
     assert llama_cpp_ids(path, text) == ChatTemplate(legacy).prompt_ids(Chat(CHAT))

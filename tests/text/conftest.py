@@ -18,6 +18,13 @@ ZEPHYR = (
     "{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content + eos_token + '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
 )
+MISTRAL = (  # as its third version does, this moves the system message to the last turn
+    "{% set has_system = messages[0].role == 'system' %}{{ bos_token }}"
+    "{% for m in messages[has_system | int:] %}{% if m.role == 'user' %} [INST] "
+    "{% if has_system and loop.last %}{{ messages[0].content + '\\n\\n' }}{% endif %}{{ m.content }} [/INST]"
+    "{% elif m.role == 'assistant' %} {{ m.content | trim + eos_token }}"
+    "{% else %}{{ raise_exception('Roles must alternate') }}{% endif %}{% endfor %}"
+)
 
 
 def llama_folder(folder, vocabulary, **config):

@@ -73,6 +73,39 @@ class LazyTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+@dataclass(frozen=True, eq=False)
+class QuantizedTensor:
+    """Stands in for the fp16 array that `np.asarray` makes of it, anew each time."""
+
+    shape: tuple[int, ...]
+    quantization: str  # such as Q4_K
+    blocks: np.ndarray  # the bytes in the file
+    dequantize: Callable[[], np.ndarray]
+
+    dtype = np.dtype("float16")
+    itemsize = dtype.itemsize
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.dequantize().reshape(self.shape), dtype)
+
+
+def as_stored(array: np.ndarray | QuantizedTensor) -> np.ndarray:
+    """What the file holds, for comparing tensors without dequantising them."""
+    return array.blocks if isinstance(array, QuantizedTensor) else array
+
+
+def type_name(array: np.ndarray | QuantizedTensor) -> str:
+    return array.quantization if isinstance(array, QuantizedTensor) else array.dtype.name
+
+
 def dtype_named(name: str) -> np.dtype:
     """By its name in NumPy or on our command line."""
     name = FLOATS.get(name, name)
@@ -115,6 +148,21 @@ def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if not is_finite(result) and not is_finite(result[np.isfinite(array)]):
         raise SlmError(f"Tensor {name} has values too large for {dtype}. Use --dtype bf16 or --dtype fp32.")
     return result
+
+
+def to_fp16(values: np.ndarray, out: np.ndarray) -> None:
+    """From fp32, which is overwritten. Ties round away from zero. NumPy's cast is several times slower."""
+    if not max_abs(values) <= np.finfo(np.float16).max:
+        out[:] = values
+        return
+    # Scaling by 2**-112 changes fp32's exponent bias of 127 to fp16's 15. The exponent and the first ten
+    # bits of the fraction are then bits 13 to 27, for subnormal results too.
+    values *= np.float32(2.0**-112)
+    bits = values.view(np.uint32)
+    sign = (bits >> 16) & 0x8000
+    bits += 1 << 12  # half of the last bit that is kept
+    bits >>= 13
+    np.bitwise_or(bits, sign, out=out.view(np.uint16), casting="unsafe")
 
 
 def contiguous(array: np.ndarray) -> np.ndarray:

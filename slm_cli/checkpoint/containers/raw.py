@@ -12,7 +12,7 @@ import numpy as np
 from slm_cli.errors import SlmError
 from slm_cli.numbers import short_bytes
 
-MAX_HEADER_BYTES = 100_000_000  # a safetensors header, or a pickle without its tensors
+MAX_HEADER_BYTES = 100_000_000  # a safetensors or GGUF header, or a pickle without its tensors
 
 # What other trainers call these.
 STEP_KEYS = ("step", "global_step", "iter_num", "completed_updates")
@@ -30,12 +30,12 @@ _WRAPPER = re.compile(r"(?<![^.])(?:_orig_mod|module)\.")
 @dataclass
 class RawCheckpoint:
     path: Path
-    format: str  # safetensors, torch or torch-legacy
+    format: str  # safetensors, gguf, torch or torch-legacy
     tensors: dict[str, np.ndarray]  # the state dict, under the names it was saved with
-    entries: dict[Any, Any] = field(default_factory=dict)  # the whole pickle, or the safetensors metadata
+    entries: dict[Any, Any] = field(default_factory=dict)  # the whole pickle, or the file's metadata
     state_dict_path: KeyPath = ()  # where in `entries` the state dict is
     checksums: list[Callable[[], None]] = field(default_factory=list)  # each raises DamagedCheckpoint
-    shards: list[Path] = field(default_factory=list)  # if `path` is their index
+    shards: list[Path] = field(default_factory=list)  # if `path` is their index, or one of them
 
     @property
     def is_one_pickle(self) -> bool:

@@ -1,8 +1,6 @@
 """A GGUF file for llama.cpp."""
 
 import logging
-import math
-import struct
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,19 +8,27 @@ import numpy as np
 import xxhash
 from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType, quants
 
+from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.containers.arrays import (
     FLOATS,
     LazyTensor,
+    as_stored,
     cast,
     dtype_named,
-    map_file,
     max_abs,
     raw_bytes,
     release,
 )
-from slm_cli.checkpoint.errors import ReadBackFailed, listed
-from slm_cli.checkpoint.export.gguf_vocabulary import add_vocabulary
-from slm_cli.checkpoint.gguf_config import choose_gguf_family, rope_tensors, write_gguf_config
+from slm_cli.checkpoint.containers.gguf import read_gguf
+from slm_cli.checkpoint.errors import DamagedCheckpoint, ReadBackFailed, listed
+from slm_cli.checkpoint.export.gguf_vocabulary import Vocabulary, add_vocabulary, gguf_vocabulary
+from slm_cli.checkpoint.families import Family
+from slm_cli.checkpoint.gguf_config import (
+    choose_gguf_family,
+    rope_tensors,
+    write_gguf_config,
+    write_gguf_sampling,
+)
 from slm_cli.checkpoint.weights import Checkpoint, export_tensors
 
 log = logging.getLogger(__name__)
@@ -43,9 +49,20 @@ _FILE_TYPES = {
 _Q8_BLOCK_VALUES, _Q8_BLOCK_BYTES = GGML_QUANT_SIZES[GGMLQuantizationType.Q8_0]
 
 
-def write_gguf(path: Path, checkpoint: Checkpoint, dtype: str | None) -> None:
-    """Write one tensor at a time, then read them all back."""
+def export_gguf(path: Path, checkpoint: Checkpoint, dtype: str | None) -> None:
     family, config = choose_gguf_family(checkpoint.source, checkpoint.config)
+    write_gguf(path, checkpoint, dtype, family, config, gguf_vocabulary(checkpoint.tokenizer))
+
+
+def write_gguf(
+    path: Path,
+    checkpoint: Checkpoint,
+    dtype: str | None,
+    family: Family,
+    config: ModelConfig,
+    vocabulary: Vocabulary,
+) -> None:
+    """Write one tensor at a time, then read them all back."""
     assert family.gguf
     # Padding rows are dropped, since llama.cpp would sample them.
     config = replace(config, vocab_size=checkpoint.tokenizer.size)
@@ -57,7 +74,8 @@ def write_gguf(path: Path, checkpoint: Checkpoint, dtype: str | None) -> None:
     writer.add_file_type(_FILE_TYPES[dtype])
     writer.add_quantization_version(GGML_QUANT_VERSION)
     write_gguf_config(writer, family, config)
-    add_vocabulary(writer, checkpoint.tokenizer)
+    write_gguf_sampling(writer, checkpoint.info)
+    add_vocabulary(writer, vocabulary)
 
     tensors = export_tensors(checkpoint.weights, family.gguf.layout, config, None)
     tensors |= {name: LazyTensor.of(name, array) for name, array in rope_tensors(config).items()}
@@ -79,7 +97,7 @@ def write_gguf(path: Path, checkpoint: Checkpoint, dtype: str | None) -> None:
             release(data)
     finally:
         writer.close()
-    _read_back(path, encoded, digests, writer.data_alignment)
+    _read_back(path, digests)
 
 
 def _kind(name: str, tensor: LazyTensor, dtype: str) -> str:
@@ -111,16 +129,12 @@ def _quantize(name: str, matrix: np.ndarray) -> np.ndarray:
     return quants.quantize(matrix, GGMLQuantizationType.Q8_0)
 
 
-def _read_back(path: Path, tensors: dict[str, LazyTensor], digests: dict[str, bytes], alignment: int) -> None:
-    """From the end of the file, where the tensors lie in order. The package's reader takes seconds."""
-    data = map_file(path)
-    start = len(data)
-    for name, tensor in reversed(tensors.items()):
-        start -= math.ceil(tensor.nbytes / alignment) * alignment
-        written = data[start : start + tensor.nbytes]
-        if start < 0 or xxhash.xxh3_64_digest(written.data) != digests[name]:
+def _read_back(path: Path, digests: dict[str, bytes]) -> None:
+    try:
+        tensors = read_gguf(path).tensors
+    except DamagedCheckpoint:
+        raise ReadBackFailed(path, "the header") from None
+    for name, digest in digests.items():
+        if name not in tensors or xxhash.xxh3_64_digest(raw_bytes(as_stored(tensors[name]))) != digest:
             raise ReadBackFailed(path, name)
-        release(written)
-    magic, _version, tensor_count = struct.unpack_from("<4sIQ", data.data)
-    if (magic, tensor_count) != (b"GGUF", len(tensors)):
-        raise ReadBackFailed(path, "the header")
+        release(as_stored(tensors[name]))

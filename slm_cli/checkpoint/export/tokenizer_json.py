@@ -7,6 +7,7 @@ from typing import Any
 
 from slm_cli.errors import SlmError
 from slm_cli.text.pipeline import (
+    AddedToken,
     Definition,
     Pipeline,
     added_token,
@@ -24,6 +25,7 @@ _PROBES = (
     "The quick brown fox doesn't jump over 1,234.56 lazy dogs; it's 2024!",
     "def f(x):\n\tif x >= 10:\n        return  [x ** 2,\r\n\n\n 'a']  ",
     "naïve café, Straße, Привет, 你好世界 🙂",
+    "a    b\n\n\n        <b>c</b>\t\t.",
     "a",
 )
 _SAMPLED_TOKENS = 2000
@@ -43,8 +45,20 @@ def tokenizer_definition(tokenizer: Tokenizer) -> Definition:
             definition = byte_level_bpe(_numbered(tokens), [merge.split(" ") for merge in merges])
         controls = [added_token(token, name, special=True) for name, token in tokenizer.controls.items()]
         others = [token | {"normalized": False} for token in tokenizer.added_tokens if not token["special"]]
-        definition["added_tokens"] = sorted([*controls, *others], key=lambda token: token["id"])
+        by_id = {token["id"]: token for token in (*_user_defined(tokenizer), *controls, *others)}
+        definition["added_tokens"] = [by_id[token] for token in sorted(by_id)]
     return definition | {"post_processor": _post_processor(tokenizer, str(definition.get("version", "1.0")))}
+
+
+def _user_defined(tokenizer: Tokenizer) -> list[AddedToken]:
+    """SentencePiece's user-defined pieces, where an added token is matched in the same way."""
+    if not isinstance(tokenizer, SentencePiece) or tokenizer.adds_space:
+        return []
+    return [
+        added_token(token, piece.piece, special=False)
+        for token, piece in enumerate(tokenizer.model_proto().pieces)
+        if piece.type == piece.USER_DEFINED and SPACE_MARK not in piece.piece
+    ]
 
 
 def _post_processor(tokenizer: Tokenizer, version: str) -> Definition | None:
@@ -167,36 +181,38 @@ def scored_bpe(
     )
 
 
-def _agrees(tokenizer: Tokenizer, pipeline: Pipeline, text: str) -> bool:
+def _agrees(tokenizer: Tokenizer, theirs: Pipeline | Tokenizer, text: str) -> bool:
     dropped = tokenizer.dropped_characters(text)
     text = "".join(character for character in text if character not in dropped)
-    return pipeline.encode(text) == tokenizer.encode(text)
+    return theirs.encode(text) == tokenizer.encode(text)
 
 
-def check_same_ids(tokenizer: Tokenizer, pipeline: Pipeline, target: str) -> None:
-    """Refuse unless ordinary text keeps its ids in `pipeline`, and say which rare texts do not."""
+def check_same_ids(tokenizer: Tokenizer, theirs: Pipeline | Tokenizer, target: str) -> None:
+    """Refuse unless ordinary text keeps its ids in `theirs`, and say which rare texts do not."""
     sample = range(0, tokenizer.size, 1 + tokenizer.size // _SAMPLED_TOKENS)
     if isinstance(tokenizer, Words | Chars):  # any other text is an error
-        _require_agreement(tokenizer, pipeline, target, [tokenizer.decode(sample)])
+        _require_agreement(tokenizer, theirs, target, [tokenizer.decode(sample)])
         return
     pieces = [tokenizer.decode([token]) for token in sample]
     own_tokens = " ".join(
         piece for piece in pieces if piece.isascii() and piece.isprintable() and piece.strip()
     )
-    _require_agreement(tokenizer, pipeline, target, [*_PROBES, own_tokens.strip()])
+    _require_agreement(tokenizer, theirs, target, [*_PROBES, own_tokens.strip()])
     rare = {
         "x² ﬁ ｆ": "does not apply this tokenizer's NFKC normalisation (² to 2); normalise prompts first",
         f"a{SPACE_MARK}b": f"reads the character {SPACE_MARK} (U+2581) as a space",
         " a": "gives other ids to a text that starts with a space",
     }
     for text, difference in rare.items():
-        if not _agrees(tokenizer, pipeline, text):
+        if not _agrees(tokenizer, theirs, text):
             log.warning("%s %s.", target, difference)
 
 
-def _require_agreement(tokenizer: Tokenizer, pipeline: Pipeline, target: str, texts: Sequence[str]) -> None:
+def _require_agreement(
+    tokenizer: Tokenizer, theirs: Pipeline | Tokenizer, target: str, texts: Sequence[str]
+) -> None:
     for text in texts:
-        if not _agrees(tokenizer, pipeline, text):
+        if not _agrees(tokenizer, theirs, text):
             raise SlmError(
                 f"{target} would split text such as {text[:40]!r} differently from the tokenizer "
                 f"{tokenizer}. Export the model in another format."
