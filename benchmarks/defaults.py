@@ -27,10 +27,15 @@ from slm_cli.train import hardware, timing
 from slm_cli.train.run import train
 
 # Layers, width, vocabulary (0 for bytes), context, and whether the head is tied.
-HAND_PICKED = [
+FOR_A_MINUTE = [
     (1, 64, 2048, 64, False), (1, 128, 2048, 64, False), (2, 48, 2048, 64, False), (2, 64, 0, 64, False),
     (2, 64, 1024, 32, True), (2, 64, 2048, 128, False), (2, 64, 4096, 64, True), (2, 96, 0, 64, False),
     (2, 96, 2048, 64, True), (2, 96, 4096, 64, False), (3, 64, 2048, 64, False), (4, 128, 2048, 128, True),
+]  # fmt: skip
+FOR_FIVE_MINUTES = [
+    (2, 128, 4096, 128, True), (3, 96, 2048, 128, True), (2, 128, 8192, 64, True), (4, 128, 0, 128, True),
+    (4, 96, 4096, 128, False), (2, 192, 4096, 64, True), (3, 128, 1024, 128, True), (2, 96, 8192, 128, False),
+    (4, 128, 4096, 256, True), (3, 64, 4096, 128, False), (4, 192, 2048, 128, True), (2, 128, 0, 64, False),
 ]  # fmt: skip
 ONE_EPOCH = {"train.weight_decay": 0.1, "train.embedding_decay": 0, "model.dropout": 0, "train.average": 0}
 _STRIPE_BYTES = 2000
@@ -39,7 +44,8 @@ _TEST_BYTES = 80_000
 
 def auto(data: Path, seconds: float, picks: Sequence[int]) -> Iterator[Row]:
     contenders: dict[str, Settings] = {"auto": {}}
-    for layers, width, vocabulary, context, tied in (HAND_PICKED[index] for index in picks):
+    hand_picked = FOR_A_MINUTE if seconds <= 120 else FOR_FIVE_MINUTES
+    for layers, width, vocabulary, context, tied in (hand_picked[index] for index in picks):
         name = (
             f"{layers} × {width}, {vocabulary or 'bytes'}, context {context}, {'tied' if tied else 'untied'}"
         )
@@ -109,7 +115,7 @@ def main() -> None:
     parser.add_argument("task", choices=("auto", "epochs"))
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=60, help="auto")
-    parser.add_argument("--picks", type=int, nargs="*", default=range(len(HAND_PICKED)), help="auto")
+    parser.add_argument("--picks", type=int, nargs="*", default=range(len(FOR_A_MINUTE)), help="auto")
     parser.add_argument("--epochs", type=float, nargs="+", default=(17,), help="epochs")
     parser.add_argument("--set", action="append", default=[], help="epochs: the model and tokenizer")
     args = parser.parse_args()
