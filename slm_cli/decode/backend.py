@@ -45,6 +45,9 @@ class Backend(ABC):
     refill_fraction = 0.0
     """The share of the slots that must be free before new requests are let in."""
 
+    samples_on_device = False
+    """Whether `sample` is overridden. A sampler that `needs_host` then goes through `sample_on_host`."""
+
     runs_ahead = False
     """Whether `sample` accepts PENDING, so that a step can be queued before the last one has finished."""
 
@@ -79,6 +82,9 @@ class Backend(ABC):
 
     def sample(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> Draws:
         """Draw among the first `vocab` ids. A span has at most one output, and each output has a sampler."""
+        return self.sample_on_host(spans, samplers, vocab)
+
+    def sample_on_host(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> Draws:
         logits = self.forward(spans)[:, :vocab]
         draws = [sampler.sample(row) for sampler, row in zip(samplers, logits, strict=True)]
         return lambda: draws

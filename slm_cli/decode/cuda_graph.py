@@ -33,6 +33,7 @@ class GraphBackend(TorchBackend):
 
     step_tokens = 2048
     max_slots = 64
+    samples_on_device = True
     refill_fraction = 0.25  # an eager prefill costs as much as many decode steps, however few its tokens
 
     def __init__(

@@ -5,14 +5,17 @@ import logging
 import os
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 from slm_cli.decode.backend import Backend
+from slm_cli.decode.grammar import Grammars
 from slm_cli.decode.request import Completion, Event, Prompt, Request, TokenMask
 from slm_cli.decode.scheduler import Client, Scheduler
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError, UsageError
+from slm_cli.text.chat import ChatTemplate
 from slm_cli.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -28,10 +31,15 @@ class Engine:
         self.backend, self.tokenizer = backend, tokenizer
         self.context = backend.config.block_size
         self.vocab = min(tokenizer.size, backend.config.vocab_size)  # padding ids have no text
+        self.grammars = Grammars(tokenizer, self.vocab)
         self._ids = itertools.count()
         self._scheduler, self._client = Scheduler(backend, self.vocab), Client()
         self._locks: dict[int, _StepLock] = {}  # by process, since a forked child may find its parent's held
         self._pid = os.getpid()
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
 
     def add(
         self,
@@ -44,6 +52,7 @@ class Engine:
         """Queue one completion, and return the id that its events will carry.
 
         Requests with the same prompt and seed give the same text unless their `sample_index` differs.
+        A `mask` takes the place of the sampling's own schema or regex.
         """
         if sample_index is None and sampling.num_samples > 1:
             raise UsageError("A request gives one completion. Add one for each `sample_index`.")
@@ -63,21 +72,31 @@ class Engine:
         """How many requests from `add` have yet to deliver their last event."""
         return len(self._client.entries)
 
-    def generate(self, prompts: Iterable[str | Prompt], sampling: Sampling) -> list[Completion]:
-        """`sampling.num_samples` completions of each prompt, in order."""
+    def generate(
+        self, prompts: Iterable[str | Prompt], sampling: Sampling | Sequence[Sampling]
+    ) -> list[Completion]:
+        """`num_samples` completions of each prompt, in order. `sampling` is for all, or one for each."""
         return [item for item in self.stream(prompts, sampling) if isinstance(item, Completion)]
 
-    def stream(self, prompts: Iterable[str | Prompt], sampling: Sampling) -> Iterator[str | Completion]:
+    def stream(
+        self, prompts: Iterable[str | Prompt], sampling: Sampling | Sequence[Sampling]
+    ) -> Iterator[str | Completion]:
         """For each completion in order: the pieces of its text as they become known, then the whole."""
-        jobs = ((prompt, index) for prompt in self._fit(prompts) for index in range(sampling.num_samples))
+        fitted = self._fit(prompts)
+        samplings = [sampling] * len(fitted) if isinstance(sampling, Sampling) else sampling
+        jobs = (
+            (prompt, own, index)
+            for prompt, own in zip(fitted, samplings, strict=True)
+            for index in range(own.num_samples)
+        )
         client = Client()
         order: deque[int] = deque()
         unreported: defaultdict[int, deque[Event]] = defaultdict(deque)
         try:
             while True:
                 # Queue only a batch's worth, so that a long job does not hold up other callers.
-                for prompt, index in itertools.islice(jobs, self.backend.max_slots - len(client.entries)):
-                    order.append(self._add(client, prompt, sampling, index))
+                for job in itertools.islice(jobs, self.backend.max_slots - len(client.entries)):
+                    order.append(self._add(client, *job))
                 if not order:
                     return
                 for event in self._step(client):
@@ -94,6 +113,14 @@ class Engine:
         finally:
             for id in list(client.entries):
                 client.abort(id)
+
+    def check(self, prompt: Prompt, sampling: Sampling) -> None:
+        """Refuse ids that have no logit, and so can be neither biased nor scored."""
+        ids = [*sampling.logit_bias, *(prompt.ids if sampling.prompt_logprobs else ())]
+        if ids and max(ids) >= self.vocab:
+            raise UsageError(
+                f"Token {max(ids)} is outside the vocabulary, whose last id is {self.vocab - 1}."
+            )
 
     def encode(self, text: str) -> Prompt:
         tokenizer = self.tokenizer
@@ -126,6 +153,9 @@ class Engine:
         sample_index: int,
         mask: TokenMask | None = None,
     ) -> int:
+        self.check(prompt, sampling)
+        if mask is None and sampling.is_constrained:
+            mask = self.grammars.for_sampling(sampling, prompt)
         id = next(self._ids)
         request = Request(id, prompt, sampling, sample_index, mask, self.tokenizer, self.context, self.vocab)
         self._scheduler.submit(request, client)

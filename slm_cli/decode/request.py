@@ -1,13 +1,14 @@
 """One completion: what was asked, its state while it runs, and its result."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from slm_cli.decode.sampler import BROKEN, BrokenLogits, Draw, Sampler
+from slm_cli.decode.sampler import BROKEN, BrokenLogits, Draw, Sampler, TopLogprobs
 from slm_cli.decode.settings import Sampling
 from slm_cli.decode.stops import StopFilter
 from slm_cli.errors import UsageError
@@ -22,6 +23,7 @@ class Prompt(NamedTuple):
     ids: list[int]
     pinned: int = 0  # leading tokens that stay when the context overflows: a chat's system message
     is_turn: bool = False  # a chat reply is decoded as a text by itself, not as the prompt's continuation
+    spelt: Mapping[int, str] | None = None  # control tokens whose names go into the text, for a parser
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Completion:
     decode_s: float  # from its first token to its last
     cached_tokens: int  # prompt tokens that another request had already computed
     logprobs: list[float] | None
+    top_logprobs: list[TopLogprobs] | None = None
+    prompt_logprobs: list[float] | None = None  # of each prompt token but the first
+    prompt_top_logprobs: list[TopLogprobs] | None = None
 
 
 class Event(NamedTuple):
@@ -45,6 +50,8 @@ class Event(NamedTuple):
     text: str  # may lag behind the tokens, while a character or a possible stop string is incomplete
     completion: Completion | None = None
     error: Exception | None = None
+    draws: Sequence[Draw] = ()  # the same tokens with their log-probabilities, if those were asked for
+    prompt_draws: Sequence[Draw] = ()  # in the first event, the prompt's tokens after its first
 
     @property
     def is_last(self) -> bool:
@@ -62,6 +69,9 @@ class TokenMask(Protocol):
 
     def forced(self) -> Sequence[int]:
         """Tokens that must come next, if any are known. They skip sampling, and run in one step."""
+
+    def is_complete(self) -> bool:
+        """Whether nothing more may follow, so that the completion ends without an end token."""
 
 
 class Request:
@@ -85,24 +95,48 @@ class Request:
         self.prefix_cache_hits = 0  # how many it found there when it started
         self.max_length = min(context, len(prompt.ids) + sampling.max_new_tokens)
         self.token_ids: list[int] = []
-        self.finish_reason: FinishReason | None = None if sampling.max_new_tokens else "length"
+        self.finish_reason: FinishReason | None = None
         self.started = self._first_token_at = self._last_token_at = time.perf_counter()
         self._context, self._vocab = context, vocab
         self._end_ids = frozenset(() if sampling.ignore_eos else tokenizer.stop_ids)
-        self._decoder = StreamDecoder(tokenizer, [] if prompt.is_turn else prompt.ids)
+        self._decoder = StreamDecoder(tokenizer, [] if prompt.is_turn else prompt.ids, prompt.spelt)
         self._stops = StopFilter(sampling.stop)
         self._pieces: list[str] = []
-        self._logprobs: list[float] = []
+        self._draws: list[Draw] = []  # only with log-probabilities
+        self._prompt_draws: list[Draw] = []
+        self.is_scoring = sampling.prompt_logprobs and len(prompt.ids) > 1
+        """Whether some of the prompt's log-probabilities have yet to be computed."""
+        self._finish_if_empty()
         self._update_mask()
+
+    @property
+    def reusable_prefix(self) -> list[int]:
+        """The tokens that may come from the cache: those before the first whose logits are needed."""
+        return self.context_ids[: len(self._prompt_draws) if self.is_scoring else -1]
 
     @property
     def can_run_ahead(self) -> bool:
         """Whether the step after the one in flight can be planned without knowing the token drawn."""
         return (
             self.mask is None
+            and not self.sampler.needs_host
             and len(self.token_ids) + 1 < self.sampling.max_new_tokens
             and len(self.context_ids) < self._context
         )
+
+    def unscored(self, end: int) -> int:
+        """How many of the prompt's tokens before position `end` still need logits."""
+        return max(0, end - len(self._prompt_draws))
+
+    def score_prompt(self, logits: np.ndarray) -> None:
+        """Take the logits of the next prompt tokens that are `unscored`."""
+        following = self.prompt.ids[len(self._prompt_draws) + 1 :]
+        draws = [self.sampler.score(row, token) for row, token in zip(logits, following, strict=False)]
+        if any(math.isnan(draw.logprob) for draw in draws):
+            raise BrokenLogits
+        self._prompt_draws += draws
+        self.is_scoring = len(draws) < len(following)
+        self._finish_if_empty()
 
     def advance(self, draw: Draw) -> Event:
         """Take a drawn token, and any that the mask then forces."""
@@ -112,20 +146,26 @@ class Request:
         count = len(self.token_ids)
         if not count:
             self._first_token_at = self._last_token_at
-        self._logprobs.append(draw.logprob)
+        if self.sampling.logprobs:
+            self._draws.append(draw)
         text = self._append(draw.token)
         # Log-probabilities need every token's logits, so with them no token skips sampling.
-        if self.mask is not None and not self.finish_reason and not self.sampling.logprobs:
-            for token in list(self.mask.forced()):
-                self.sampler.uniform()  # the number that sampling would have used, so the seed still agrees
-                text += self._append(token)
-                if self.finish_reason:
-                    break
+        if self.mask is not None and not self.sampling.logprobs:
+            text += self._append_forced(self.mask)
         self._update_mask()
-        return Event(self.id, self.token_ids[count:], text, self.completion() if self.finish_reason else None)
+        return self.event(count, text)
+
+    def event(self, start: int, text: str = "") -> Event:
+        """The event for the tokens from number `start` on."""
+        completion = self.completion() if self.finish_reason else None
+        prompt_draws = () if start else self._prompt_draws
+        return Event(
+            self.id, self.token_ids[start:], text, completion, None, self._draws[start:], prompt_draws
+        )
 
     def completion(self) -> Completion:
         assert self.finish_reason
+        sampling = self.sampling
         return Completion(
             prompt=self.prompt.text,
             text="".join(self._pieces),
@@ -135,8 +175,35 @@ class Request:
             prefill_s=max(0.0, self._first_token_at - self.started),
             decode_s=self._last_token_at - self._first_token_at,
             cached_tokens=self.prefix_cache_hits,
-            logprobs=self._logprobs if self.sampling.logprobs else None,
+            logprobs=[draw.logprob for draw in self._draws] if sampling.logprobs else None,
+            top_logprobs=[draw.top_logprobs for draw in self._draws] if sampling.top_logprobs else None,
+            prompt_logprobs=[draw.logprob for draw in self._prompt_draws]
+            if sampling.prompt_logprobs
+            else None,
+            prompt_top_logprobs=(
+                [draw.top_logprobs for draw in self._prompt_draws]
+                if sampling.prompt_logprobs and sampling.top_logprobs
+                else None
+            ),
         )
+
+    def _finish_if_empty(self) -> None:
+        if self.is_scoring:
+            return
+        if self.mask is not None and self.mask.is_complete():
+            self.finish_reason = "eos"
+        elif not self.sampling.max_new_tokens:
+            self.finish_reason = "length"
+
+    def _append_forced(self, mask: TokenMask) -> str:
+        text = ""
+        while not self.finish_reason and (forced := list(mask.forced())):
+            for token in forced:
+                self.sampler.uniform()  # the number that sampling would have used, so the seed still agrees
+                text += self._append(token)
+                if self.finish_reason:
+                    break
+        return text
 
     def _append(self, token: int) -> str:
         self.token_ids.append(token)
@@ -154,9 +221,10 @@ class Request:
 
     def _detokenise(self, token: int) -> str:
         """The text that the token makes certain. Sets `finish_reason` if the completion ends here."""
-        is_end = token in self._end_ids
+        is_end_token = token in self._end_ids
+        is_end = is_end_token or (self.mask is not None and self.mask.is_complete())
         is_last = is_end or len(self.token_ids) == self.sampling.max_new_tokens
-        text = "" if is_end else self._decoder.push(token)
+        text = "" if is_end_token else self._decoder.push(token)
         if is_last:
             text += self._decoder.flush()
         piece = self._stops.push(text, last=is_last)
@@ -170,7 +238,7 @@ class Request:
     def _update_mask(self) -> None:
         if self.mask is None or self.finish_reason:
             return
-        allowed = np.array(self.mask.allowed(), bool)
+        allowed = np.asarray(self.mask.allowed(), bool)
         if allowed.shape != (self._vocab,) or not allowed.any():
             raise UsageError(f"A token mask must have {self._vocab:,} entries and allow at least one token.")
         self.sampler.allowed = allowed

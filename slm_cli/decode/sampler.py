@@ -27,9 +27,14 @@ class BrokenLogits(SlmError):
         )
 
 
+TopLogprobs = Sequence[tuple[int, float]]
+"""The likeliest ids at one place, with their log-probabilities, best first."""
+
+
 class Draw(NamedTuple):
     token: int
     logprob: float = math.nan  # before the penalty, temperature and filters; only if it was asked for
+    top_logprobs: TopLogprobs = ()
 
 
 BROKEN = Draw(-1)
@@ -51,6 +56,9 @@ class Sampler:
         self.count = 0  # tokens generated so far
         self._seen = set(prompt_ids) if sampling.repetition_penalty != 1 else None
         self.penalised = np.fromiter(self._seen or (), np.int64)
+        self.needs_host = sampling.adjusts_logits or sampling.top_logprobs > 0  # no device has these rules
+        self._bias = dict(sampling.logit_bias)  # and the presence and frequency penalties so far
+        self._generated: set[int] = set()
 
     @cached_property
     def device_seed(self) -> int:
@@ -76,6 +84,10 @@ class Sampler:
         if self._seen is not None and token not in self._seen:
             self._seen.add(token)
             self.penalised = np.append(self.penalised, token)
+        if self.sampling.presence_penalty or self.sampling.frequency_penalty:
+            presence = 0 if token in self._generated else self.sampling.presence_penalty
+            self._bias[token] = self._bias.get(token, 0) - presence - self.sampling.frequency_penalty
+            self._generated.add(token)
 
     def sample(self, logits: np.ndarray) -> Draw:
         """The next token. Overwrites `logits`."""
@@ -91,9 +103,17 @@ class Sampler:
                 token = int(ids[self._rejection_sample(scores[ids], peak)])
             else:
                 token = self._rejection_sample(scores, peak)
-        if self.sampling.logprobs:
-            return Draw(token, float(logits[token]) - log_sum_exp(logits))
-        return Draw(token)
+        return self.score(logits, token) if self.sampling.logprobs else Draw(token)
+
+    def score(self, logits: np.ndarray, token: int) -> Draw:
+        """A given token with its log-probability and the best alternatives. Overwrites `logits`."""
+        count = min(self.sampling.top_logprobs, len(logits))
+        ids = _top_k(logits, count) if count and math.isfinite(logits.max()) else np.empty(0, np.int64)
+        ids = ids[np.argsort(-logits[ids], kind="stable")]
+        logit, top_logits = float(logits[token]), logits[ids].astype(np.float64)
+        normaliser = log_sum_exp(logits)
+        top_logprobs = zip(ids.tolist(), (top_logits - normaliser).tolist(), strict=True)
+        return Draw(token, logit - normaliser, tuple(top_logprobs))
 
     def keeps(self, weight: float, mass_before: float) -> bool:
         """Whether top-p and min-p keep a token.
@@ -109,8 +129,10 @@ class Sampler:
         if len(self.penalised):
             seen, penalty = scores[self.penalised], self.sampling.repetition_penalty
             scores[self.penalised] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if self._bias:
+            scores[np.fromiter(self._bias, np.int64)] += np.fromiter(self._bias.values(), np.float32)
         if self.allowed is not None:
-            scores[~self.allowed] = -math.inf
+            np.copyto(scores, -math.inf, where=~self.allowed)
 
     def _rejection_sample(self, scores: np.ndarray, peak: float) -> int:
         scores -= peak

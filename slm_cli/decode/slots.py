@@ -53,7 +53,7 @@ class Slots:
 
     def acquire(self, request: Request, slot_limit: int) -> int:
         """Give the request a slot below `slot_limit`, holding as much of its context as is cached."""
-        wanted = request.context_ids[:-1]  # the last token always runs, for its logits
+        wanted = request.reusable_prefix
         prefix_hits = {
             index: shared_prefix(wanted, slot.prefix)
             for index, slot in enumerate(self._slots[:slot_limit])

@@ -81,7 +81,7 @@ def copy_of(sampler):
 class AheadBackend(FakeBackend):
     """Like a GPU, it remembers what each slot drew, and is given the next step before the host knows."""
 
-    runs_ahead = True
+    runs_ahead = samples_on_device = True
 
     def __init__(self, logits=hashed, **sizes):
         super().__init__(logits, **sizes)
@@ -128,6 +128,9 @@ class Template:
     def accept(self, token):
         assert Template.allowed(self)[token]
         del self.rest[0]
+
+    def is_complete(self):
+        return not self.rest
 
     def forced(self):
         return list(takewhile(lambda token: token != ord("?"), self.rest))

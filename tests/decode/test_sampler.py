@@ -32,7 +32,7 @@ both = pytest.mark.parametrize("place", [on_host, on_device])
 def draw(place, logits, count=200, seen=(), **options):
     sampling = Sampling(**{"temperature": 1, "seed": 0} | options)
     samplers = [Sampler(sampling, seen, sample) for sample in range(count)]
-    return [token for token, _ in place(np.asarray(logits, np.float32), samplers)]
+    return [found.token for found in place(np.asarray(logits, np.float32), samplers)]
 
 
 def reference(logits, seen, repetition_penalty=1, temperature=1, top_k=0, top_p=1, min_p=0):

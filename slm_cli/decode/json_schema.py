@@ -1,0 +1,77 @@
+"""A user's JSON schema as a rule of llguidance's Lark dialect."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from slm_cli.errors import UsageError
+
+MAX_SCHEMA_CHARS = 500_000
+
+# Compact, spaced and indented JSON all pass, so a model writes as it was trained. But each gap is one of
+# these, since a small model that may write white space without end often does.
+_GAP = r" |\n[ \t]{0,32}"
+
+_HOLD_ONE_SCHEMA = ("items", "additionalProperties", "additionalItems")
+_HOLD_LISTS = ("prefixItems", "anyOf", "oneOf", "allOf")
+_HOLD_OBJECTS = ("properties", "patternProperties", "$defs", "definitions")
+_ADD_PROPERTIES = ("additionalProperties", "patternProperties", "minProperties")
+
+
+def json_rule(schema: object, *, is_strict: bool = True) -> str:
+    """Unless `is_strict`, keywords that a grammar cannot enforce are passed over instead of refused."""
+    if not isinstance(schema, Mapping):
+        raise UsageError(
+            f'A JSON schema must be an object, such as {{"type": "object"}}, not {schema!r:.60}.'
+        )
+    try:
+        text = json.dumps(dict(schema), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"The schema is not JSON ({error}).") from None
+    if len(text) > MAX_SCHEMA_CHARS:
+        raise UsageError(f"The schema has {len(text):,} characters, and the limit is {MAX_SCHEMA_CHARS:,}.")
+    copy = json.loads(text)
+    _close_objects(copy)
+    options = copy.get("x-guidance", {})
+    if not isinstance(options, dict):
+        raise UsageError('The schema\'s "x-guidance" must be an object.')
+    layout = {} if "whitespace_flexible" in options else {"whitespace_pattern": _GAP}
+    copy["x-guidance"] = layout | options | {"lenient": not is_strict, "coerce_one_of": not is_strict}
+    return f"%json {json.dumps(copy)}"
+
+
+def _close_objects(schema: dict[str, Any]) -> None:
+    """Allow only the properties that an object lists, unless it speaks of others.
+
+    JSON Schema allows any others by default, and a small model goes on inventing them. Where schemas are
+    intersected, one's properties are another's extras, so such a document is left as it is.
+    """
+    parts = list(_subschemas(schema))
+    if any(map(_intersects, parts)):
+        return
+    for part in parts:
+        properties, required = part.get("properties"), part.get("required", [])
+        if properties and isinstance(properties, dict) and isinstance(required, list):
+            lists_all = all(isinstance(name, str) and name in properties for name in required)
+            if lists_all and part.keys().isdisjoint(_ADD_PROPERTIES):
+                part["additionalProperties"] = False
+
+
+def _intersects(part: dict[str, Any]) -> bool:
+    has_branches = not part.keys().isdisjoint(("$ref", "anyOf", "oneOf", "enum", "const"))
+    has_own = not part.keys().isdisjoint(("properties", "required", "minProperties", "items"))
+    parts = part.get("allOf")
+    is_wrapper = isinstance(parts, list) and len(parts) == 1  # as pydantic 1 writes a described $ref
+    return ("allOf" in part and not is_wrapper) or (has_own and (has_branches or is_wrapper))
+
+
+def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    pending: list[Any] = [schema]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, list):
+            pending += part
+        elif isinstance(part, dict):
+            yield part
+            pending += [part[key] for key in (*_HOLD_ONE_SCHEMA, *_HOLD_LISTS) if key in part]
+            pending += [list(part[key].values()) for key in _HOLD_OBJECTS if isinstance(part.get(key), dict)]
