@@ -1,17 +1,20 @@
 """The Python interface: `slm_cli.load(ckpt)` and the model that it returns."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 from slm_cli.checkpoint.open import open_checkpoint
-from slm_cli.decode.chat import Conversation
+from slm_cli.decode.chat import Conversation, read_conversation, reply_prompts
 from slm_cli.decode.choose import BackendOptions, Workload, open_backend
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.request import Completion
 from slm_cli.decode.settings import BackendName, Quantization, Sampling, SamplingOptions
 from slm_cli.errors import UsageError, suggest
 from slm_cli.text.chat import Message
+
+logger = logging.getLogger(__name__)
 
 
 class Model:
@@ -22,14 +25,22 @@ class Model:
         self.info = info or {}
         """What the checkpoint records about its training, such as `val_loss`."""
         self.config, self.tokenizer = engine.backend.config, engine.tokenizer
+        self.sampling_defaults = _usable(self.info.get("sampling", {}))
+        """The options that the model's own generation_config.json sets."""
+
+    def sampling(self, **options: Unpack[SamplingOptions]) -> Sampling:
+        """These options, with the model's own defaults for the rest."""
+        for name in options.keys() - SamplingOptions.__annotations__:
+            raise UsageError(f"Unknown option {name}. {suggest(name, SamplingOptions.__annotations__)}")
+        return Sampling(**{**self.sampling_defaults, **options})
 
     def generate(self, prompts: str | Iterable[str], **options: Unpack[SamplingOptions]) -> list[Completion]:
         """Continue one prompt or many, as a batch. The completions keep the prompts' order."""
-        return self.engine.generate(prompts, _sampling(options))
+        return self.engine.generate(prompts, self.sampling(**options))
 
     def stream(self, prompt: str, **options: Unpack[SamplingOptions]) -> Iterator[str]:
         """The continuation of one prompt, piece by piece."""
-        return _pieces(self.engine.stream([prompt], _single(options)))
+        return _pieces(self.engine.stream([prompt], self._single(options)))
 
     def chat(
         self,
@@ -62,12 +73,36 @@ class Model:
         extras = {"tools": tools, "documents": documents, "chat_template_kwargs": chat_template_kwargs}
         return _pieces(self._reply(messages, extras, options))
 
+    def chat_many(
+        self,
+        conversations: Iterable[str | Sequence[Message]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> list[Completion]:
+        """The reply to each conversation, computed as a batch. The completions keep their order."""
+        if isinstance(conversations, str):
+            raise UsageError("chat_many takes a list of conversations. For one, call chat.")
+        extras = {"tools": tools, "documents": documents, "chat_template_kwargs": chat_template_kwargs}
+        sampling, chats = self.sampling(**options), []
+        for index, messages in enumerate(conversations):
+            try:
+                chats.append((f"Conversation {index}", read_conversation(_messages(messages), extras)))
+            except UsageError as error:
+                raise UsageError(f"Conversation {index}: {error}") from None
+        return self.engine.generate(reply_prompts(self.engine, chats, sampling), sampling)
+
+    def _single(self, options: SamplingOptions) -> Sampling:
+        if options.get("num_samples", 1) != 1:
+            raise UsageError("This method gives one text. Only generate() and chat_many() take num_samples.")
+        return self.sampling(**options)
+
     def _reply(
         self, messages: str | Sequence[Message], extras: Mapping[str, Any], options: SamplingOptions
     ) -> Iterator[str | Completion]:
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        return Conversation(self.engine, messages, **extras).reply(_single(options))
+        return Conversation(self.engine, _messages(messages), **extras).reply(self._single(options))
 
 
 def load(
@@ -96,16 +131,23 @@ def load(
     return Model(Engine(runner, vocabulary), checkpoint.info)
 
 
-def _sampling(options: SamplingOptions) -> Sampling:
-    for name in options.keys() - SamplingOptions.__annotations__:
-        raise UsageError(f"Unknown option {name}. {suggest(name, SamplingOptions.__annotations__)}")
-    return Sampling(**options)
+def _usable(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A model opens even if one of its defaults is out of range, such as a top_k of -1."""
+    usable = {}
+    for name, value in defaults.items():
+        try:
+            usable[name] = getattr(Sampling(**{name: value}), name)
+        except (UsageError, TypeError) as error:
+            logger.warning(f"Not using the {name} of the model's generation_config.json: {error}")
+    return usable
 
 
-def _single(options: SamplingOptions) -> Sampling:
-    if options.get("num_samples", 1) != 1:
-        raise UsageError("This method gives one text. Only generate() takes num_samples.")
-    return _sampling(options)
+def _messages(conversation: str | Sequence[Message]) -> Sequence[Message]:
+    if isinstance(conversation, str):
+        return [{"role": "user", "content": conversation}]
+    if isinstance(conversation, Mapping) or not isinstance(conversation, Iterable):
+        raise UsageError(f"A conversation is a text or a list of messages, not {conversation!r:.60}.")
+    return conversation
 
 
 def _pieces(events: Iterator[str | Completion]) -> Iterator[str]:

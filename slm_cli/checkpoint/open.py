@@ -9,6 +9,7 @@ from slm_cli.checkpoint.config import read_transformers_config
 from slm_cli.checkpoint.containers.arrays import as_stored, same_values
 from slm_cli.checkpoint.containers.raw import LOSS_KEYS, STEP_KEYS, RawCheckpoint, numbers_in
 from slm_cli.checkpoint.families.base import Settings
+from slm_cli.checkpoint.generation_config import read_sampling
 from slm_cli.checkpoint.locate import Location, holds_weights, locate
 from slm_cli.checkpoint.native import is_native, read_native, verify
 from slm_cli.checkpoint.recognise import infer_config, match_family, stored_config, without_tied_head
@@ -113,13 +114,15 @@ def _identify_foreign(location: Location, raw: RawCheckpoint, given: Settings) -
     if config.tied:
         tensors = without_tied_head(location.name, family.layout, tensors, raw)
     step, losses = training_progress(raw, location)
+    is_transformers = "model_type" in stored.theirs
+    generation_config = location.folder.read_json("generation_config.json") if is_transformers else {}
     return Checkpoint(
         location.name,
         family,
         config,
         tensors,
         step,
-        losses,
+        losses | read_sampling(generation_config),
         embedded_tokenizer=schema.tokenizer if schema else read_tokenizer_entry(raw),
         their_config=stored.theirs,
         prefix=prefix,

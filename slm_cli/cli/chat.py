@@ -1,50 +1,82 @@
 """slm chat."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from slm_cli.cli import decoding as shared
-from slm_cli.cli.options import Json
+from slm_cli.cli.options import Encoding, Json
 from slm_cli.cli.output import notice
-from slm_cli.decode.settings import Sampling
+from slm_cli.decode.settings import Sampling, SamplingOptions
 from slm_cli.errors import SlmError, UsageError
 
 if TYPE_CHECKING:
+    from slm_cli.decode.chat import Conversation
     from slm_cli.decode.request import Completion
 
 commands = typer.Typer()
 
+Show = Callable[[Iterable["str | Completion"]], None]
 _HELP = "/reset starts over. Ctrl-C stops a reply. /exit or Ctrl-D leaves."
 
 
 @commands.command(epilog='Example: slm chat --ckpt HuggingFaceTB/SmolLM2-135M-Instruct --system "Be brief."')
-@shared.with_options(load=shared.model_options, sampling=partial(shared.sampling_options, max_new_tokens=512))
+@shared.with_options(
+    load=shared.model_options,
+    variables=shared.template_options,
+    constraint=shared.constraint_options,
+    options=partial(shared.sampling_options, max_new_tokens=512),
+)
 def chat(
     *,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this, then exit.")] = None,
+    prompts_file: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help='Answer each row of JSONL with "messages" or "prompt", as a batch.'
+        ),
+    ] = None,
+    encoding: Encoding = "utf-8",
     load: shared.Loader,
     compile: shared.Compile = False,
-    sampling: Sampling,
+    variables: dict[str, Any],
+    constraint: SamplingOptions,
+    options: SamplingOptions,
     json: Json = False,
 ) -> None:
-    """Talk to a model. When input is piped, each line is a turn."""
-    from slm_cli.decode.chat import Conversation
-    from slm_cli.decode.choose import Workload
+    """Talk to a model, or answer a file of messages."""
+    from slm_cli.decode.chat import Conversation, reply_prompts
+    from slm_cli.decode.prompts import read_chats
 
-    if prompt is None and sys.stdin is None:
+    if prompts_file is not None and prompt is not None:
+        raise UsageError("Give --prompt or --prompts-file, not both.")
+    if prompts_file is None and prompt is None and sys.stdin is None:
         raise UsageError("Standard input is closed, so there is nothing to answer. Give --prompt.")
-    workload = None if prompt is None else Workload.of([(system or "") + prompt], sampling)
-    engine = load.model(compile, workload).engine
-    conversation = Conversation(engine, [] if system is None else [{"role": "system", "content": system}])
+    rows = [] if prompts_file is None else read_chats(prompts_file, encoding, system, variables)
+    texts = ["".join(row.chat.texts()) for row in rows] if prompt is None else [(system or "") + prompt]
+    engine, sampling = shared.load_to_generate(load, compile, texts or None, options | constraint)
     if not engine.tokenizer.chat_template:
         notice("This model has no chat template. Unless it was tuned on conversations, expect poor replies.")
-    show = shared.print_completions if json or sampling.logprobs else _print_reply
+    as_json = json or sampling.logprobs
+    show: Show = (
+        shared.print_completions if as_json else partial(_print_replies, rule="---\n" if rows else "")
+    )
+    if rows:
+        show(
+            engine.stream(reply_prompts(engine, [(row.place, row.chat) for row in rows], sampling), sampling)
+        )
+    else:
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        _converse(Conversation(engine, opening, chat_template_kwargs=variables), prompt, sampling, show)
+
+
+def _converse(conversation: "Conversation", prompt: str | None, sampling: Sampling, show: Show) -> None:
     interactive = prompt is None and sys.stdin.isatty()
     for text in [prompt] if prompt is not None else _typed() if interactive else _piped():
         command = text.strip() if prompt is None else None
@@ -72,9 +104,11 @@ def chat(
                 notice(f"Error: {error}", style="red")
 
 
-def _print_reply(events: Iterable["str | Completion"]) -> None:
+def _print_replies(events: Iterable["str | Completion"], rule: str) -> None:
+    opening = ""
     for event in events:
-        shared.write(event if isinstance(event, str) else "\n")
+        shared.write(opening + (event if isinstance(event, str) else "\n"))
+        opening = "" if isinstance(event, str) else rule
         if not isinstance(event, str) and event.finish_reason == "length":
             notice(f"The reply was cut at {len(event.token_ids):,} tokens (--max-new-tokens).", style="dim")
 

@@ -1,16 +1,19 @@
 """The options and the output that generate, chat and eval share."""
 
+import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import wraps
 from inspect import Parameter, Signature, signature
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 from slm_cli.cli.options import Ckpt, Device, ModelSettings, TokenizerName, model_settings
-from slm_cli.cli.output import print_json, printable
-from slm_cli.decode.settings import BackendName, Quantization, Sampling
+from slm_cli.cli.output import notice, print_json, printable
+from slm_cli.decode.settings import BackendName, Quantization, Sampling, SamplingOptions
+from slm_cli.errors import SlmError, UsageError
 
 if TYPE_CHECKING:
     from slm_cli.api import Model
@@ -91,25 +94,97 @@ def model_options(
     )
 
 
+def constraint_options(
+    json_schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write JSON that this schema allows.")
+    ] = None,
+    regex: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="Write text that this matches as a whole.")
+    ] = None,
+) -> SamplingOptions:
+    return {"json_schema": None if json_schema is None else _read_schema(json_schema), "regex": regex}
+
+
+def _read_schema(path: Path) -> Any:
+    from slm_cli.decode.json_schema import MAX_SCHEMA_CHARS
+
+    if str(path).lstrip().startswith("{"):
+        raise UsageError("--json-schema takes a file. Save the schema, and give its name.")
+    limit = 16 * MAX_SCHEMA_CHARS  # with room for indentation and UTF-16
+    with path.open("rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise SlmError(f"{path} is too large: a schema may have {MAX_SCHEMA_CHARS:,} characters.")
+    try:
+        schema = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise SlmError(f"{path} is not JSON ({error}). Mend the file.") from None
+    if not isinstance(schema, dict):
+        raise SlmError(f'{path} must hold one JSON schema, such as {{"type": "object"}}.')
+    return schema
+
+
+def template_options(
+    chat_template_kwargs: Annotated[
+        str | None,
+        typer.Option(
+            metavar="JSON", help='Switches of the chat template, such as {"enable_thinking": false}.'
+        ),
+    ] = None,
+) -> dict[str, Any]:
+    try:
+        variables = json.loads(chat_template_kwargs or "{}")
+    except (ValueError, RecursionError):
+        variables = None
+    if not isinstance(variables, dict):
+        raise UsageError(
+            f"--chat-template-kwargs must be a JSON object, not {chat_template_kwargs}. "
+            """Quote it, as in '{"enable_thinking": false}'."""
+        )
+    return variables
+
+
+def _or_the_models(help: str, default: float) -> str:
+    return f"{help} [default: the model's own, or {default:g}]"
+
+
 def sampling_options(
     max_new_tokens: Annotated[
         int, typer.Option(metavar="N", help="The most tokens to write.")
     ] = Sampling.max_new_tokens,
     temperature: Annotated[
-        float, typer.Option(metavar="T", help="Lower is more predictable; 0 is greedy.")
-    ] = Sampling.temperature,
+        float | None,
+        typer.Option(
+            metavar="T", help=_or_the_models("Lower is more predictable; 0 is greedy.", Sampling.temperature)
+        ),
+    ] = None,
     top_k: Annotated[
-        int, typer.Option(metavar="K", help="Draw from the K likeliest tokens; 0 is all.")
-    ] = Sampling.top_k,
+        int | None,
+        typer.Option(
+            metavar="K", help=_or_the_models("Draw from the K likeliest tokens; 0 is all.", Sampling.top_k)
+        ),
+    ] = None,
     top_p: Annotated[
-        float, typer.Option(metavar="P", help="Draw from the fewest tokens whose mass reaches P.")
-    ] = Sampling.top_p,
+        float | None,
+        typer.Option(
+            metavar="P",
+            help=_or_the_models("Draw from the fewest tokens whose mass reaches P.", Sampling.top_p),
+        ),
+    ] = None,
     min_p: Annotated[
-        float, typer.Option(metavar="P", help="Skip tokens below P times the best one's probability.")
-    ] = Sampling.min_p,
+        float | None,
+        typer.Option(
+            metavar="P",
+            help=_or_the_models("Skip tokens below P times the best one's probability.", Sampling.min_p),
+        ),
+    ] = None,
     repetition_penalty: Annotated[
-        float, typer.Option(metavar="R", help="Above 1, discourages tokens already seen.")
-    ] = Sampling.repetition_penalty,
+        float | None,
+        typer.Option(
+            metavar="R",
+            help=_or_the_models("Above 1, discourages tokens already seen.", Sampling.repetition_penalty),
+        ),
+    ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes the output repeatable.")] = None,
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="Stop before this text. Repeatable.")
@@ -121,8 +196,40 @@ def sampling_options(
     logprobs: Annotated[
         bool, typer.Option("--logprobs", help="Add each token's log-probability. Implies --json.")
     ] = False,
-) -> Sampling:
-    return Sampling(**locals())  # the options are named after its fields
+) -> SamplingOptions:
+    given = {name: value for name, value in locals().items() if value is not None}  # named after the fields
+    return cast(SamplingOptions, given)
+
+
+def load_to_generate(
+    load: Loader, compile: bool, prompts: Sequence[str] | None, options: SamplingOptions
+) -> tuple["Engine", Sampling]:
+    """Wrong options are refused before the model is loaded. `prompts` are all there will be, if known."""
+    from slm_cli.decode.choose import Workload
+
+    asked = Sampling(**options)
+    model = load.model(compile, None if prompts is None else Workload.of(prompts, asked))
+    report_defaults(model, options)
+    return model.engine, model.sampling(**options)
+
+
+def report_defaults(model: "Model", options: SamplingOptions) -> None:
+    if own := [f"{name} {value:g}" for name, value in model.sampling_defaults.items() if name not in options]:
+        notice(f"Sampling with the model's own {', '.join(own)}.", style="dim")
+
+
+def report_cuts(events: Iterable["str | Completion"], sampling: Sampling) -> Iterator["str | Completion"]:
+    """Pass events on, and say at the end if the length limit left constrained output unfinished."""
+    cut = 0
+    for event in events:
+        cut += not isinstance(event, str) and event.finish_reason == "length"
+        yield event
+    if cut and sampling.is_constrained:
+        which = "The output was" if cut == 1 else f"{cut:,} outputs were"
+        notice(
+            f"{which} cut at {sampling.max_new_tokens:,} tokens, and may not match. Raise --max-new-tokens.",
+            style="yellow",
+        )
 
 
 def write(text: str) -> None:

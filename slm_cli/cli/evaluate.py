@@ -10,7 +10,8 @@ from slm_cli.cli import decoding as shared
 from slm_cli.cli.data import Exclude, count_option
 from slm_cli.cli.options import Encoding, Json, TextField
 from slm_cli.cli.output import notice, print_json, print_table, progress_bar
-from slm_cli.errors import UsageError
+from slm_cli.decode.settings import Sampling, SamplingOptions
+from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import user_path
 from slm_cli.progress import Progress
 
@@ -21,8 +22,11 @@ commands = typer.Typer()
 
 
 @commands.command("eval", epilog="Example: slm eval --ckpt runs/quickstart")
-@shared.with_options(load=shared.model_options)
+@shared.with_options(
+    load=shared.model_options, variables=shared.template_options, constraint=shared.constraint_options
+)
 def evaluate(
+    *,
     command: typer.Context,
     load: shared.Loader,
     data: Annotated[
@@ -36,6 +40,15 @@ def evaluate(
         Path | None,
         typer.Option(metavar="FILE", help='JSONL with "context", "choices" and "answer", or HellaSwag rows.'),
     ] = None,
+    answers: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Conversations to answer greedily and compare with their last reply."
+        ),
+    ] = None,
+    misses: Annotated[bool, typer.Option("--misses", help="List the wrong answers of --answers.")] = False,
+    variables: dict[str, Any],
+    constraint: SamplingOptions,
     context: Annotated[
         int | None, typer.Option(metavar="N", help="Tokens in a window. The model's context, up to 8192.")
     ] = None,
@@ -47,12 +60,23 @@ def evaluate(
     encoding: Encoding = "utf-8",
     json: Json = False,
 ) -> None:
-    """Measure a model's loss on text, or its accuracy on multiple-choice questions."""
+    """Measure a model's loss on text, or its accuracy on questions."""
     limit = None if max_tokens is None else count_option("--max-tokens", max_tokens, least=2)
-    if data and choices:
-        raise UsageError("Give either --data SRC, to score text, or --choices FILE, to score answers.")
+    if sum(map(bool, (data, choices, answers))) > 1:
+        raise UsageError("Give either --data SRC, --choices FILE or --answers FILE, and not two of them.")
+    if not answers and (misses or variables or any(value is not None for value in constraint.values())):
+        raise UsageError("--misses, --chat-template-kwargs, --json-schema and --regex need --answers FILE.")
+    if answers and (context or limit):
+        raise UsageError("--context and --max-tokens do not apply to --answers. Leave them out.")
     with progress_bar() as progress:
-        if choices:
+        if answers:
+            sampling = Sampling(
+                temperature=0, json_schema=constraint["json_schema"], regex=constraint["regex"]
+            )
+            scores = _score_answers(load, answers, encoding, variables, sampling, progress)
+            if not misses:
+                del scores["misses"]
+        elif choices:
             from slm_cli.evaluate.choices import evaluate_choices
             from slm_cli.evaluate.questions import read_questions
 
@@ -67,10 +91,36 @@ def evaluate(
             scores = _score_held_out(load, command.params["ckpt"], context, limit, progress)
     if json:
         print_json(scores)
-    else:
-        print_table(
-            (name.replace("_", " "), _shown(name, scores)) for name in scores if "_stderr" not in name
+        return
+    for miss in scores.pop("misses", ()):
+        cut = " (cut at the length limit)" if miss["was_cut"] else ""
+        shared.write(
+            f"{miss['place']}\n  prompt:   {miss['prompt']}\n  expected: {miss['expected']}\n"
+            f"  answer:   {miss['answer']}{cut}\n\n"
         )
+    print_table((name.replace("_", " "), _shown(name, scores)) for name in scores if "_stderr" not in name)
+
+
+def _score_answers(
+    load: shared.Loader,
+    path: Path,
+    encoding: str,
+    variables: dict[str, Any],
+    sampling: Sampling,
+    progress: Progress,
+) -> dict[str, Any]:
+    from slm_cli.decode.prompts import read_chats
+    from slm_cli.evaluate.answers import evaluate_answers
+
+    given = read_chats(path, encoding, variables=variables)
+    rows = [row for row in given if row.is_desirable]
+    if not rows:
+        raise SlmError(f"Every reply in {path} is marked as one not to learn. Give rows with right answers.")
+    if len(rows) < len(given):
+        notice(f"Leaving out {len(given) - len(rows):,} rows whose reply is marked as one not to learn.")
+    scores = asdict(evaluate_answers(load(), rows, sampling, progress))
+    wrong = [answer._asdict() for answer in scores.pop("answers") if not answer.is_exact]
+    return scores | {"misses": [{key: miss[key] for key in miss if key != "is_exact"} for miss in wrong]}
 
 
 def _score_sources(

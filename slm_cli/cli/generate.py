@@ -11,7 +11,7 @@ import typer
 from slm_cli.cli import decoding as shared
 from slm_cli.cli.options import Encoding, Json
 from slm_cli.cli.output import notice
-from slm_cli.decode.settings import Sampling
+from slm_cli.decode.settings import SamplingOptions
 from slm_cli.errors import UsageError
 
 if TYPE_CHECKING:
@@ -21,7 +21,9 @@ commands = typer.Typer()
 
 
 @commands.command(epilog='Example: slm generate --ckpt runs/quickstart --prompt "def " --top-p 0.9')
-@shared.with_options(load=shared.model_options, sampling=shared.sampling_options)
+@shared.with_options(
+    load=shared.model_options, constraint=shared.constraint_options, options=shared.sampling_options
+)
 def generate(
     *,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
@@ -31,7 +33,8 @@ def generate(
     encoding: Encoding = "utf-8",
     load: shared.Loader,
     compile: shared.Compile = False,
-    sampling: Sampling,
+    constraint: SamplingOptions,
+    options: SamplingOptions,
     json: Json = False,
 ) -> None:
     """Continue a prompt, or many at once."""
@@ -42,9 +45,8 @@ def generate(
         from slm_cli.decode.prompts import read_prompts
 
         prompts = read_prompts(prompts_file, encoding)
-    from slm_cli.decode.choose import Workload
-
-    events = load.model(compile, Workload.of(prompts, sampling)).engine.stream(prompts, sampling)
+    engine, sampling = shared.load_to_generate(load, compile, prompts, options | constraint)
+    events = shared.report_cuts(engine.stream(prompts, sampling), sampling)
     if json or sampling.logprobs:
         shared.print_completions(events)
     else:

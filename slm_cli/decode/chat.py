@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +11,7 @@ from slm_cli.data.records import read_chat
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.request import Completion, Prompt
 from slm_cli.decode.settings import Sampling
-from slm_cli.errors import UsageError
+from slm_cli.errors import SlmError, UsageError
 from slm_cli.text.chat import Chat, ChatTemplate, Message, shared_prefix
 
 logger = logging.getLogger(__name__)
@@ -22,22 +22,21 @@ class Conversation:
 
     def __init__(self, engine: Engine, messages: Sequence[Message] = (), **fields: Any) -> None:
         """`fields` are those that a row may have beside its messages, such as `tools`."""
-        chat = _read(messages, fields)
+        chat = read_conversation(messages, fields)
         self.messages, self._variables = list(chat.messages), chat.variables
-        self._engine, self._template = engine, ChatTemplate(engine.tokenizer)
+        self._engine, self._template = engine, engine.template
 
     def reset(self) -> None:
         """Forget all but the system message."""
-        del self.messages[self._preamble :]
+        del self.messages[_preamble(self.messages) :]
 
     def add(self, text: str, role: str = "user") -> None:
-        self.messages += _read([{"role": role, "content": text}], {}).messages
+        self.messages += read_conversation([{"role": role, "content": text}], {}).messages
 
     def reply(self, sampling: Sampling) -> Generator[str | Completion, None, None]:
         """Answer the last message, as `Engine.stream` would, and keep the first sample as far as it got."""
-        if len(self.messages) == self._preamble:
-            raise UsageError("There is no message to answer. End the conversation with a user's message.")
-        prompt = self._prompt(sampling.max_new_tokens)
+        chat = with_defaults(Chat(self.messages, self._variables), self._template, sampling.is_constrained)
+        self.messages, prompt = fit_chat(self._engine, chat, sampling)
         pieces: list[str] = []
         first: Completion | None = None
         try:
@@ -62,44 +61,64 @@ class Conversation:
             for is_tag, run in groupby(ids, tags.__contains__)
         )
 
-    @property
-    def _preamble(self) -> int:
-        """How many system messages open the conversation."""
-        roles = [message["role"] for message in self.messages]
-        return shared_prefix(roles, ["system"] * len(roles))
 
-    def _prompt(self, max_new_tokens: int) -> Prompt:
-        context, preamble = self._engine.context, self._preamble
-        limit = context - min(max_new_tokens, context // 4)
-        ids = self._encode(self.messages)
+def reply_prompts(engine: Engine, chats: Iterable[tuple[str, Chat]], sampling: Sampling) -> list[Prompt]:
+    """The prompt of each conversation, which comes with the name that an error gives it."""
+    prompts = []
+    for name, chat in chats:
+        try:
+            chat = with_defaults(chat, engine.template, sampling.is_constrained)
+            prompts.append(fit_chat(engine, chat, sampling)[1])
+        except SlmError as error:
+            raise (UsageError if isinstance(error, UsageError) else SlmError)(f"{name}: {error}") from None
+    return prompts
+
+
+def with_defaults(chat: Chat, template: ChatTemplate, is_constrained: bool) -> Chat:
+    """A grammar holds from the first token, so a template that can leave out reasoning is told to."""
+    if not is_constrained or "enable_thinking" not in template.source:
+        return chat
+    if chat.variables.get("enable_thinking"):
+        raise UsageError(
+            "A reply that follows a schema or a regex has no place for reasoning. Leave out enable_thinking."
+        )
+    return Chat(chat.messages, {**chat.variables, "enable_thinking": False})
+
+
+def fit_chat(engine: Engine, chat: Chat, sampling: Sampling) -> tuple[list[Message], Prompt]:
+    """The messages that leave room for a reply, and their prompt. The oldest turns go first."""
+    messages, context = list(chat.messages), engine.context
+    preamble = messages[: _preamble(messages)]
+    if len(messages) == len(preamble):
+        raise UsageError("There is no message to answer. End the conversation with a user's message.")
+
+    def encode(turns: Sequence[Message]) -> list[int]:
+        return engine.template.prompt_ids(Chat([*preamble, *turns], chat.variables))
+
+    limit = context - min(sampling.max_new_tokens, context // 4)
+    ids = encode(messages[len(preamble) :])
+    if len(ids) > limit:
         # Dropping turns spoils the cache, so drop enough to leave room for the next few as well.
-        if len(ids) > limit and self._drop_turns(limit - context // 8):
-            ids = self._encode(self.messages)
-        opening = self._encode([*self.messages[:preamble], {"role": "user", "content": ""}])
-        return Prompt(self.messages[-1]["content"], ids, pinned=shared_prefix(ids, opening), is_turn=True)
-
-    def _drop_turns(self, limit: int) -> int:
-        """Drop the fewest old turns that bring the prompt within `limit` tokens; never the newest."""
-        messages, preamble = self.messages, self._preamble
+        limit -= context // 8
         starts = [at for at, message in enumerate(messages) if message["role"] == "user"]
-
-        def fits(start: int) -> bool:
-            return len(self._encode(messages[:preamble] + messages[start:])) <= limit
-
-        dropped = bisect_left(starts[:-1], True, key=fits)
-        if dropped:
-            del messages[preamble : starts[dropped]]
+        if dropped := bisect_left(
+            starts[:-1], True, key=lambda start: len(encode(messages[start:])) <= limit
+        ):
+            del messages[len(preamble) : starts[dropped]]
+            ids = encode(messages[len(preamble) :])
             turns = "turn" if dropped == 1 else f"{dropped} turns"
-            logger.warning(
-                f"The context of {self._engine.context:,} tokens is full: dropped the oldest {turns}."
-            )
-        return dropped
-
-    def _encode(self, messages: Sequence[Message]) -> list[int]:
-        return self._template.prompt_ids(Chat(messages, self._variables))
+            logger.warning(f"The context of {context:,} tokens is full: dropped the oldest {turns}.")
+    may_overflow = len(ids) + sampling.max_new_tokens > context
+    pinned = shared_prefix(ids, encode([{"role": "user", "content": ""}])) if may_overflow else 0
+    return messages, Prompt(messages[-1]["content"], ids, pinned, is_turn=True)
 
 
-def _read(messages: Sequence[Message], fields: Mapping[str, Any]) -> Chat:
+def _preamble(messages: Sequence[Message]) -> int:
+    """How many system messages open a conversation."""
+    return shared_prefix([message["role"] for message in messages], ["system"] * len(messages))
+
+
+def read_conversation(messages: Sequence[Message], fields: Mapping[str, Any]) -> Chat:
     """As a row of training data is read, so that the model is prompted as it was trained."""
     try:
         listed = list(messages)

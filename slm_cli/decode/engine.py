@@ -17,6 +17,7 @@ from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.text.chat import ChatTemplate
 from slm_cli.text.tokenizer import Tokenizer
+from slm_cli.text.tool_calls import CallFormat
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,10 @@ class Engine:
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer)
+
+    @cached_property
+    def call_format(self) -> CallFormat:
+        return CallFormat.of(self.template)
 
     def add(
         self,

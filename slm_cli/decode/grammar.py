@@ -2,13 +2,13 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from slm_cli.decode.json_schema import json_rule
+from slm_cli.decode.json_schema import MAX_REGEX_CHARS, json_rule
 from slm_cli.decode.request import Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError, UsageError
@@ -18,9 +18,11 @@ from slm_cli.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-MAX_REGEX_CHARS = 100_000
 _CACHED_GRAMMARS = 16
+_COMPILER_SECONDS = 5
+_COMPILER_STACK_BYTES = 128 << 20  # for the deepest schema within the limits; only what is used takes memory
 _CONTROL_MARK = b"\xff"  # llguidance's prefix for a token that is no text
+_stack_size_lock = threading.Lock()
 
 
 class Grammars:
@@ -35,7 +37,7 @@ class Grammars:
         """The mask of the sampling's schema or regex."""
         if sampling.regex is None:
             return self.mask(f"start: {self.leading_space} value\nvalue: {json_rule(sampling.json_schema)}")
-        terminal = regex_terminal(sampling.regex)
+        terminal = _regex_terminal(sampling.regex)
         if StreamDecoder(self._tokenizer, [] if prompt.is_turn else prompt.ids).strips_space:
             # The match is of the text without its first space, which the model may or may not write.
             return self.mask(
@@ -65,7 +67,13 @@ class Grammars:
         if not vocabulary.has_alphabet:
             lark = f'%llguidance {{"no_forcing": true}}\n{lark}'
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(vocabulary.for_llguidance, lark, log_level=0, limits=limits)
+        matcher = _run_compiler(
+            lambda: LLMatcher(vocabulary.for_llguidance, lark, log_level=0, limits=limits)
+        )
+        if matcher is None:
+            raise UsageError(
+                f"The {kind} takes more than {_COMPILER_SECONDS} seconds to compile. Simplify it."
+            )
         if matcher.is_error():
             raise UsageError(
                 f"Cannot use the {kind}: {_cause(matcher.get_error())}. Change or remove that part."
@@ -158,7 +166,21 @@ class _Vocabulary:
         return [self._byte_ids[byte] for byte in data]
 
 
-def regex_terminal(pattern: object) -> str:
+def _run_compiler(compile: Callable[[], "LLMatcher"]) -> "LLMatcher | None":
+    """On a thread with a deep stack. None if it takes too long, as the intersection of many patterns can."""
+    result: list[LLMatcher] = []
+    compiler = threading.Thread(target=lambda: result.append(compile()), name="slm-grammar", daemon=True)
+    with _stack_size_lock:  # the size is one setting for the whole process
+        usual = threading.stack_size(_COMPILER_STACK_BYTES)
+        try:
+            compiler.start()
+        finally:
+            threading.stack_size(usual)
+    compiler.join(_COMPILER_SECONDS)
+    return result[0] if result else None
+
+
+def _regex_terminal(pattern: object) -> str:
     from llguidance import regex_to_lark
 
     if not isinstance(pattern, str) or not pattern:
@@ -175,4 +197,6 @@ def _cause(error: str) -> str:
     """llguidance's message, without its places in a grammar that the user never saw."""
     lines = [line for line in error.splitlines() if line.startswith("error: ")] or error.splitlines()
     cause = re.sub(r"^(error: |at \d+\(\d+\): (failed to compile JSON schema: )?)", "", lines[0])
+    if cause == "NoExtensionBias":
+        return "no text can match it"
     return cause[:300].rstrip(". ")

@@ -1,12 +1,16 @@
 """A user's JSON schema as a rule of llguidance's Lark dialect."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from slm_cli.errors import UsageError
 
 MAX_SCHEMA_CHARS = 500_000
+MAX_SCHEMA_PARTS = 5_000
+"""Properties and subschemas. llguidance recurses on each, and a stack overflow would end the process."""
+MAX_REGEX_CHARS = 10_000
+"""Of a regex, or of all the patterns in a schema."""
 
 # Compact, spaced and indented JSON all pass, so a model writes as it was trained. But each gap is one of
 # these, since a small model that may write white space without end often does.
@@ -31,7 +35,9 @@ def json_rule(schema: object, *, is_strict: bool = True) -> str:
     if len(text) > MAX_SCHEMA_CHARS:
         raise UsageError(f"The schema has {len(text):,} characters, and the limit is {MAX_SCHEMA_CHARS:,}.")
     copy = json.loads(text)
-    _close_objects(copy)
+    parts = list(_subschemas(copy))
+    _check_size(parts)
+    _close_objects(parts)
     options = copy.get("x-guidance", {})
     if not isinstance(options, dict):
         raise UsageError('The schema\'s "x-guidance" must be an object.')
@@ -40,13 +46,33 @@ def json_rule(schema: object, *, is_strict: bool = True) -> str:
     return f"%json {json.dumps(copy)}"
 
 
-def _close_objects(schema: dict[str, Any]) -> None:
+def _check_size(parts: list[dict[str, Any]]) -> None:
+    count, patterns = 0, set[str]()
+    for part in parts:
+        names = {str(name) for key in ("properties", "required") for name in _members(part.get(key))}
+        others = [_members(part.get(key)) for key in (*_HOLD_LISTS, "$defs", "definitions")]
+        count += len(names) + sum(map(len, others)) + len(part.keys() & _HOLD_ONE_SCHEMA)
+        patterns |= {str(part.get("pattern", "")), *map(str, _members(part.get("patternProperties")))}
+    if sum(map(len, patterns)) > MAX_REGEX_CHARS:
+        raise UsageError(
+            f"The schema's patterns have more than {MAX_REGEX_CHARS:,} characters. Shorten them."
+        )
+    if max(count, len(parts)) > MAX_SCHEMA_PARTS:
+        raise UsageError(
+            f"The schema has more than {MAX_SCHEMA_PARTS:,} properties and subschemas. Make it smaller."
+        )
+
+
+def _members(value: object) -> Collection[Any]:
+    return value if isinstance(value, list | dict) else ()
+
+
+def _close_objects(parts: list[dict[str, Any]]) -> None:
     """Allow only the properties that an object lists, unless it speaks of others.
 
     JSON Schema allows any others by default, and a small model goes on inventing them. Where schemas are
     intersected, one's properties are another's extras, so such a document is left as it is.
     """
-    parts = list(_subschemas(schema))
     if any(map(_intersects, parts)):
         return
     for part in parts:

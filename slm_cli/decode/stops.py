@@ -10,6 +10,7 @@ class StopFilter:
         self._stops = stops
         self._held = ""
         self.stopped = False
+        self.rest = ""  # once it has stopped: the text from the stop string on
 
     def push(self, piece: str, *, last: bool = False) -> str:
         """The text that is now certain to come before any stop string."""
@@ -17,7 +18,7 @@ class StopFilter:
             return piece
         text = self._held + piece
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
+            self.stopped, self.rest = True, text[min(found) :]
             return text[: min(found)]
         cut = len(text) if last else min(_partial_start(text, stop) for stop in self._stops)
         self._held = text[cut:]

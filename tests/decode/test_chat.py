@@ -3,6 +3,7 @@ import copy
 import pytest
 
 from slm_cli.decode.chat import Conversation
+from slm_cli.decode.engine import Engine
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import UsageError
 from slm_cli.text.chat import Chat, ChatTemplate
@@ -104,8 +105,8 @@ def test_tools_calls_and_reasoning_reach_the_prompt():
 def test_a_reply_keeps_its_reasoning_tags_when_they_are_control_tokens():
     engine = fake_engine(block_size=256)
     first = turn(Conversation(engine), "hello").token_ids[0]
-    engine.tokenizer = copy.copy(engine.tokenizer)
-    engine.tokenizer.controls = {**engine.tokenizer.controls, "<think>": first}
-    conversation = Conversation(engine)
+    tokenizer = copy.copy(engine.tokenizer)
+    tokenizer.controls = {**tokenizer.controls, "<think>": first}
+    conversation = Conversation(Engine(engine.backend, tokenizer))
     turn(conversation, "hello")
     assert conversation.messages[-1]["content"].startswith("<think>")

@@ -152,7 +152,7 @@ def test_a_mask_applies_before_the_other_rules(place):
     samplers = [Sampler(Sampling(temperature=1, top_p=0.7, seed=0), [], sample) for sample in range(99)]
     for sampler in samplers:
         sampler.allowed = np.array([True, False, True, True])
-    assert {token for token, _ in place(HALVES, samplers)} == {0, 3}
+    assert {found.token for found in place(HALVES, samplers)} == {0, 3}
 
 
 def test_the_largest_integer_means_no_limit():

@@ -13,6 +13,7 @@ from slm_cli.checkpoint.config import choose_family, write_transformers_config
 from slm_cli.checkpoint.containers.safetensors import write_safetensors
 from slm_cli.checkpoint.export.tokenizer_json import check_same_ids, tokenizer_definition
 from slm_cli.checkpoint.families import FAMILIES
+from slm_cli.checkpoint.generation_config import write_sampling
 from slm_cli.checkpoint.weights import Checkpoint, export_tensors
 from slm_cli.text.pipeline import Pipeline
 from slm_cli.text.tokenizer import Tokenizer
@@ -39,7 +40,7 @@ def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> Mo
     }
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), next(iter(tensors.values())).dtype.name)
     _write_json(folder / "config.json", write_transformers_config(family, config) | ids | dtypes)
-    generation: dict[str, Any] = ids | {"pad_token_id": _pad_id(tokenizer)}
+    generation: dict[str, Any] = ids | {"pad_token_id": _pad_id(tokenizer)} | write_sampling(checkpoint.info)
     if config.vocab_size > tokenizer.size:  # ids without text are never sampled
         generation["suppress_tokens"] = list(range(tokenizer.size, config.vocab_size))
     _write_json(folder / "generation_config.json", generation)

@@ -1,0 +1,85 @@
+"""Takes a reply apart as it streams: reasoning, then text, then tool calls."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from slm_cli.decode.stops import StopFilter
+from slm_cli.text.chat import ChatTemplate
+from slm_cli.text.tool_calls import CallFormat, ToolCall
+
+_THINK, _END_THINK = "<think>", "</think>"
+_PROMPT_ENDING = 8  # tokens that hold an opening tag, even as bytes
+
+
+class ReplyPart(NamedTuple):
+    reasoning: str = ""
+    content: str = ""
+    calls: tuple[ToolCall, ...] = ()
+
+
+def spelt_controls(template: ChatTemplate, calls: CallFormat | None) -> dict[int, str]:
+    """The control tokens that `ReplyParser` must find in the text."""
+    spelt = {token: name for token, name in template.reply_tags.items() if name in (_THINK, _END_THINK)}
+    return spelt | {token: name for name, token in (calls.controls if calls else {}).items()}
+
+
+def opens_reasoning(template: ChatTemplate, prompt_ids: list[int]) -> bool:
+    """Whether the template has written the opening tag itself, as DeepSeek's does."""
+    tags, tokenizer = template.reply_tags, template.tokenizer
+    ending = "".join(tags.get(token) or tokenizer.decode([token]) for token in prompt_ids[-_PROMPT_ENDING:])
+    return ending.rstrip().endswith(_THINK)
+
+
+class ReplyParser:
+    """However the text is cut into pieces, the parts join to the same. What does not parse stays text."""
+
+    def __init__(
+        self,
+        calls: CallFormat | None = None,
+        names: Collection[str] | None = None,
+        *,
+        may_reason: bool = True,
+        in_reasoning: bool = False,
+    ) -> None:
+        self._format, self._names = calls, names
+        self._opening = "" if may_reason and not in_reasoning else None  # held while it may become <think>
+        self._reasoning = StopFilter([_END_THINK]) if may_reason and in_reasoning else None
+        self._content = StopFilter([calls.trigger] if calls else [])
+        self._calls_text = ""
+        self._skips_space = self._reasoning is not None  # the newlines after a tag belong to neither part
+
+    def push(self, text: str, *, last: bool = False) -> ReplyPart:
+        if self._opening is not None:
+            text = self._opening + text
+            if _THINK.startswith(text.lstrip()) and text.lstrip() != _THINK and not last:
+                self._opening = text
+                return ReplyPart()
+            self._opening = None
+            if text.lstrip().startswith(_THINK):
+                text = text.lstrip().removeprefix(_THINK)
+                self._reasoning, self._skips_space = StopFilter([_END_THINK]), True
+
+        reasoning = ""
+        if self._reasoning:
+            reasoning = self._without_leading_space(self._reasoning.push(text, last=last))
+            if not self._reasoning.stopped:
+                return ReplyPart(reasoning)
+            text = self._reasoning.rest.removeprefix(_END_THINK)
+            self._reasoning, self._skips_space = None, True
+
+        text, content = self._without_leading_space(text), ""
+        if self._content.stopped:
+            self._calls_text += text
+        else:
+            content = self._content.push(text, last=last)
+            self._calls_text = self._content.rest
+        if not (last and self._format and self._calls_text):
+            return ReplyPart(reasoning, content)
+        calls, rest = self._format.parse(self._calls_text, self._names)
+        return ReplyPart(reasoning, content + rest, tuple(calls))
+
+    def _without_leading_space(self, text: str) -> str:
+        if self._skips_space:
+            text = text.lstrip()
+            self._skips_space = not text
+        return text

@@ -1,0 +1,1 @@
+"""`slm serve`: OpenAI's API over the engine."""
