@@ -14,8 +14,9 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -23,9 +24,11 @@ import ml_dtypes
 import numpy as np
 import xxhash
 from numba import njit
+from numpy.typing import DTypeLike
 
 from benchmarks import peers
 from benchmarks.common import SLM, Row, alternate, print_rows, process_seconds, seconds
+from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import count_parameters, tensor_table
 from slm_cli.arch.zoo import PRESETS
 from slm_cli.checkpoint.native import save_native
@@ -60,8 +63,8 @@ class Contest:
         self.stored_bytes = self.checkpoint.weights.dtype("embed.weight").itemsize
         self._made: dict[str, dict[str, Callable[..., peers.Timing]]] = {}
 
-    def speed(self, shape: str) -> Iterator[Row]:
-        for mode in MODES:
+    def speed(self, shape: str, modes: Iterable[str] = MODES) -> Iterator[Row]:
+        for mode in modes:
             title = f"{self.title}: {SHAPES[shape][0]}, {mode}"
             rounds = min(3, self.rounds) if shape == "deep" else self.rounds  # each needs a long prefill
             rows = self._race(title, self._contenders(mode), *SHAPES[shape][1:], rounds)
@@ -78,18 +81,18 @@ class Contest:
             yield from self._race(f"{self.title}: sampling, {mode}", both, 1, 8, 48, rounds=2 * self.rounds)
 
     def process(self) -> Iterator[Row]:
-        commands = {f"slm {mode}": self._command(quantize, 32) for mode, quantize in MODES.items()}
+        commands = {f"slm {mode}": self.command(quantize, 32) for mode, quantize in MODES.items()}
         turns = dict(commands)
         if "transformers" in self.peers:
             script = sys.executable, "-c", peers.TRANSFORMERS_SCRIPT
             turns = {
-                "transformers": (*script, self._converted("hf"), self._prompt(), 32, self.threads)
+                "transformers": (*script, self.converted("hf"), self._prompt(), 32, self.threads)
             } | turns
         turns = {name: partial(process_seconds, *command) for name, command in turns.items()}
         yield from alternate(f"{self.title}: whole process, 32 tokens", "s", turns, min(3, self.rounds))
         for (name, command), size in zip(commands.items(), (66 / 64, self.stored_bytes), strict=True):
             title = f"{self.title}: peak memory, {name}"
-            yield Row(title, name, [_peak_megabytes(command)], "MB")
+            yield Row(title, name, [peak_megabytes(command)], "MB")
             yield Row(
                 title,
                 "the weights, uncompressed",
@@ -100,7 +103,7 @@ class Contest:
     def shared(self) -> Iterator[Row]:
         def slowest(processes: int) -> float:
             with ThreadPoolExecutor(processes) as pool:
-                results = pool.map(_json_of, [self._command("int8", 300)] * processes)
+                results = pool.map(_json_of, [self.command("int8", 300)] * processes)
             return min(299 / result["decode_s"] for result in results)
 
         turns = {"the slower of two": partial(slowest, 2), "one alone": partial(slowest, 1)}
@@ -140,13 +143,13 @@ class Contest:
                 name = (
                     f"llama.cpp {kind.upper().replace('FP', 'F')}, flash attention {'on' if flash else 'off'}"
                 )
-                makers[name] = partial(peers.llama_cpp, self._converted(kind), threads, flash)
+                makers[name] = partial(peers.llama_cpp, self.converted(kind), threads, flash)
         if "ctranslate2" in self.peers and int8:
             makers["CTranslate2 int8"] = partial(
-                peers.ctranslate2, self._converted("hf"), self.folder / "ct2", threads
+                peers.ctranslate2, self.converted("hf"), self.folder / "ct2", threads
             )
         if "transformers" in self.peers and not int8:
-            makers["transformers fp32"] = partial(peers.transformers, self._converted("hf"), threads)
+            makers["transformers fp32"] = partial(peers.transformers, self.converted("hf"), threads)
         made = self._made[mode] = {}
         for name, make in makers.items():
             try:
@@ -155,7 +158,7 @@ class Contest:
                 print(f"Leaving out {name}: {reason}.", file=sys.stderr)
         return made
 
-    def _converted(self, kind: str) -> Path:
+    def converted(self, kind: str) -> Path:
         path = self.folder / ("hf" if kind == "hf" else f"{kind}.gguf")
         if not path.exists():
             process_seconds(*SLM, "convert", self.ckpt, path, *([] if kind == "hf" else ["--dtype", kind]))
@@ -164,7 +167,7 @@ class Contest:
     def _prompt(self) -> str:
         return self.checkpoint.tokenizer.decode(list(range(1000, 1008)))
 
-    def _command(self, quantize: str | None, new: int) -> list[object]:
+    def command(self, quantize: str | None, new: int) -> list[object]:
         options = ["--prompt", self._prompt(), "--max-new-tokens", new, "--threads", self.threads]
         options += ["--quantize", quantize] if quantize else []
         return [*SLM, "generate", "--ckpt", self.ckpt, "--backend", "cpu", "--ignore-eos", "--json", *options]
@@ -179,34 +182,43 @@ def _read(data: np.ndarray) -> float:
     return simd.reduce_sum(sums)
 
 
+def _rate(name: str, contender: str, unit: str, amount: int, work: Callable[[], object], rounds: int) -> Row:
+    return Row(name, contender, [amount / 1e9 / seconds(work) for _ in range(2 * rounds + 1)][1:], unit)
+
+
+def memory_bandwidth(threads: int, rounds: int) -> Row:
+    """A bare prefetching read of 256 MB."""
+    data = np.ones((threads, 2**22 // threads * 16), np.float32)
+    with ThreadPoolExecutor(threads) as pool:
+        return _rate("memory read", "Numba", "GB/s", data.nbytes, lambda: list(pool.map(_read, data)), rounds)
+
+
 def limits(threads: int, rounds: int) -> Iterator[Row]:
-    """A bare prefetching read of 256 MB, and torch's fp32 matrix product."""
+    """The memory's bandwidth, and torch's fp32 matrix product."""
     import torch
 
     torch.set_num_threads(threads)
-    data, square = np.ones((threads, 2**22 // threads * 16), np.float32), torch.rand(2048, 2048)
-    with ThreadPoolExecutor(threads) as pool:
-        for name, contender, unit, amount, work in (
-            ("memory read", "Numba", "GB/s", data.nbytes, lambda: list(pool.map(_read, data))),
-            ("fp32 matmul", "torch", "GFLOP/s", 2 * 2048**3, lambda: square @ square),
-        ):
-            samples = [amount / 1e9 / seconds(work) for _ in range(2 * rounds + 1)][1:]
-            yield Row(f"{threads} thread{'s' * (threads > 1)}: {name}", contender, samples, unit)
+    square = torch.rand(2048, 2048)
+    matmul = _rate("fp32 matmul", "torch", "GFLOP/s", 2 * 2048**3, lambda: square @ square, rounds)
+    for row in (memory_bandwidth(threads, rounds), matmul):
+        yield replace(row, task=f"{threads} thread{'s' * (threads > 1)}: {row.task}")
+
+
+def random_weights(config: ModelConfig, dtype: DTypeLike) -> dict[str, np.ndarray]:
+    rng, gain = np.random.default_rng(0), 0 if config.norm_offset else 1
+    return {
+        name: (0.02 * rng.standard_normal(spec.shape, np.float32) + gain * (spec.role == "gain")).astype(
+            dtype
+        )
+        for name, spec in tensor_table(config).items()
+    }
 
 
 def _random_checkpoint(preset: str) -> str:
     path, config = cache_dir() / "benchmarks" / f"{preset}.safetensors", PRESETS[preset]
     if not path.exists():
-        rng = np.random.default_rng(0)
-        weights = {
-            name: (0.02 * rng.standard_normal(spec.shape, np.float32) + (spec.role == "gain")).astype(
-                ml_dtypes.bfloat16
-            )
-            for name, spec in tensor_table(config).items()
-        }
-        save_native(
-            path, config, weights, word_tokenizer([f"w{index}" for index in range(config.vocab_size)])
-        )
+        words = word_tokenizer([f"w{index}" for index in range(config.vocab_size)])
+        save_native(path, config, random_weights(config, ml_dtypes.bfloat16), words)
     return str(path)
 
 
@@ -214,7 +226,7 @@ def _json_of(command: list[object]) -> dict[str, float]:
     return json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
 
 
-def _peak_megabytes(command: list[object]) -> float:
+def peak_megabytes(command: list[object]) -> float:
     """A child starts with its parent's peak, so a small process stands in between."""
     script = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True); "

@@ -58,8 +58,9 @@ def measure(device: str | torch.device, small: bool) -> Iterator[Row]:
         torch.manual_seed(0)
         with device:
             model = Transformer(config).eval()
-        peer = as_transformers(model).to(device, inference_dtype(device)) if name == "SmolGPT" else None
-        model.to(inference_dtype(device))
+        dtype = inference_dtype(device, config)
+        peer = as_transformers(model).to(device, dtype) if name == "SmolGPT" else None
+        model.to(dtype)
         tokenizer = word_tokenizer([f"w{index}" for index in range(config.vocab_size)])
         engines = {"slm cuda-graph": Engine(GraphBackend(model), tokenizer)}
         if with_triton:

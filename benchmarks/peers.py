@@ -169,6 +169,18 @@ def transformers(folder: Path, threads: int) -> Generator:
     return generate
 
 
+LLAMA_CPP_SCRIPT = f"""
+import sys, llama_cpp
+gguf, threads = sys.argv[1], int(sys.argv[2])
+model = llama_cpp.llama_model_load_from_file(gguf.encode(), llama_cpp.llama_model_default_params())
+settings = llama_cpp.llama_context_default_params()
+settings.n_ctx, settings.n_threads, settings.n_threads_batch = {CONTEXT}, threads, threads
+context = llama_cpp.llama_init_from_model(model, settings)
+prompt = (llama_cpp.llama_token * 8)(*range(1000, 1008))
+assert llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(prompt, 8)) == 0
+print(llama_cpp.llama_sampler_sample(llama_cpp.llama_sampler_init_greedy(), context, -1))
+"""
+
 TRANSFORMERS_SCRIPT = """
 import sys, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer

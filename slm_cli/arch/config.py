@@ -145,6 +145,15 @@ class ModelConfig:
         return self.n_kv_head * self.head_dim
 
     @property
+    def needs_fp32(self) -> bool:
+        """Whether 16-bit arithmetic would spoil the trained models that have this block.
+
+        Pythia's queries and logits reach 1,000, where bf16 has steps of 8 and fp16 of 1. That raises the
+        loss of its smallest model from 3.47 to 5.32 in bf16, and to 3.49 in fp16.
+        """
+        return self.parallel_residual
+
+    @property
     def sprint_settings(self) -> list[str]:
         """Those of `SPRINT_SETTINGS` that are in use."""
         return [name for name in SPRINT_SETTINGS if getattr(self, name)]

@@ -166,7 +166,7 @@ def _open_on_torch(
     target = pick_device(device)
     threads = min(options.threads or torch.get_num_threads(), usable_cpus())
     with limited_threads(threads):  # for a GPU back end, converting the weights is the CPU's only large job
-        model = Transformer.from_weights(config, weights, target, inference_dtype(target))
+        model = Transformer.from_weights(config, weights, target, inference_dtype(target, config))
     if name == "torch":
         return _backend_class(name)(model, threads=threads)
     return _backend_class(name)(model, compile=True) if options.compile else _backend_class(name)(model)

@@ -5,6 +5,7 @@ import shutil
 
 import torch
 
+from slm_cli.arch.config import ModelConfig
 from slm_cli.errors import SlmError, UsageError
 
 log = logging.getLogger(__name__)
@@ -60,5 +61,7 @@ def _has_avx512_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()  # older releases have no public way to ask
 
 
-def inference_dtype(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" and has_fast_bf16(device) else torch.float32
+def inference_dtype(device: torch.device, config: ModelConfig) -> torch.dtype:
+    if device.type == "cuda" and has_fast_bf16(device) and not config.needs_fp32:
+        return torch.bfloat16
+    return torch.float32
