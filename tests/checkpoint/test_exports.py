@@ -248,6 +248,7 @@ def test_llama_s_tokenizer_gives_the_same_ids_in_llama_cpp_or_is_refused(export,
     def tokenizer(legacy, template=ZEPHYR):
         folder = llama_folder(tmp_path / "llama", llama2, legacy=legacy, chat_template=template)
         if resaved:
+            shutil.rmtree(tmp_path / "resaved", ignore_errors=True)
             transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder := tmp_path / "resaved")
         return load_tokenizer(folder)
 
