@@ -11,7 +11,7 @@ from typing import NoReturn
 from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.export.gguf import write_gguf
 from slm_cli.checkpoint.export.gguf_vocabulary import Vocabulary, gguf_vocabulary, unused_name
-from slm_cli.checkpoint.export.go_template import GoTemplate, NoGoTemplate, learn_go_template
+from slm_cli.checkpoint.export.go_template import NoGoTemplate, learn_go_template
 from slm_cli.checkpoint.gguf_config import choose_gguf_family, stated_sampling
 from slm_cli.checkpoint.gguf_tokenizer import IDLE_MERGE, STOPS_BY_NAME, TokenType
 from slm_cli.checkpoint.weights import Checkpoint
@@ -51,14 +51,15 @@ def write_ollama(model: Path, modelfile: Path, checkpoint: Checkpoint, dtype: st
         template = learn_go_template(
             tokenizer.with_settings(chat_template=vocabulary["template"]), added_start
         )
+        go_source = template.source()
     except NoGoTemplate as cause:
         _refuse(source, f"its chat template has no equal in a Modelfile, since {cause}")
     if architecture == "qwen3" and template.thoughts == "kept" and tokenizer.token_id("<think>") is not None:
         log.warning("Ollama removes <think> blocks from this model's earlier replies; its template does not.")
-    _match_stop_tokens(source, tokenizer, vocabulary, added_start + template.source())
+    _match_stop_tokens(source, tokenizer, vocabulary, added_start + go_source)
 
     write_gguf(model, checkpoint, dtype, family, config, vocabulary)
-    modelfile.write_text(_modelfile(model.name, checkpoint, config, template), "utf-8", newline="\n")
+    modelfile.write_text(_modelfile(model.name, checkpoint, config, go_source), "utf-8", newline="\n")
 
 
 def _check_tokenizer(source: str, architecture: str, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
@@ -78,12 +79,12 @@ def _check_tokenizer(source: str, architecture: str, tokenizer: Tokenizer, vocab
 
 def _check_config(source: str, architecture: str, config: ModelConfig) -> None:
     """Ollama's own engine reads only some of the file's settings."""
-    if architecture == "qwen3" and config.rope_attention_factor:
-        _refuse(source, "Ollama ignores the attention factor of its YaRN scaling")
+    if architecture in ("qwen3", "gemma3") and config.rope_scaling == "yarn":
+        _refuse(source, f"Ollama leaves YaRN's attention factor out of a {architecture} model")
     if architecture != "gemma3":
         return
-    if config.rope_scaling == "yarn":
-        _refuse(source, "Ollama computes YaRN differently for Gemma 3")
+    if not config.sliding_window or config.global_layers != tuple(range(5, config.n_layer, 6)):
+        _refuse(source, "Ollama gives a Gemma 3 model a sliding window in all layers but each sixth")
     if config.n_layer in _GEMMA_SIZES and (config.rope_scaling, config.rope_factor) != ("linear", 8):
         _refuse(source, f"Ollama scales RoPE by 8 in every Gemma 3 model of {config.n_layer} layers")
 
@@ -105,7 +106,7 @@ def _match_stop_tokens(source: str, tokenizer: Tokenizer, vocabulary: Vocabulary
             tokens[token], vocabulary["token_type"][token] = unused_name(token), int(TokenType.UNUSED)
 
 
-def _modelfile(model_name: str, checkpoint: Checkpoint, config: ModelConfig, template: GoTemplate) -> str:
+def _modelfile(model_name: str, checkpoint: Checkpoint, config: ModelConfig, template: str) -> str:
     tokenizer, sampling = checkpoint.tokenizer, stated_sampling(checkpoint.info)
     parameters: list[tuple[str, object]] = [("num_ctx", min(config.block_size, _MAX_CONTEXT))]
     parameters += [(theirs, sampling.get(ours, off)) for ours, (theirs, off) in _SAMPLING.items()]
@@ -117,7 +118,7 @@ def _modelfile(model_name: str, checkpoint: Checkpoint, config: ModelConfig, tem
         "# ollama create NAME -f Modelfile",
         f"FROM ./{model_name}",
         *(f"PARAMETER {name} {value}" for name, value in parameters if value is not None),
-        f'TEMPLATE """{template.source()}"""',
+        f'TEMPLATE """{template}"""',
     ]
     return "\n".join(lines) + "\n"
 
