@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint soak bench gpu-check triton-check install-check newest-check floors-check aarch64-check no-avx-check
+.PHONY: demo test lint soak serve-soak serve-check bench gpu-check triton-check install-check newest-check floors-check aarch64-check no-avx-check
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -25,6 +25,14 @@ lint: $(READY)
 
 soak: $(READY)
 	$(BIN)/python -m tests.train.soak 100
+
+serve-soak: $(READY)
+	$(BIN)/python -m tests.serve.soak 10000
+
+# The server against lm-evaluation-harness, and its page in the `chromium` on the path.
+serve-check: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt 'lm-eval[api]' playwright
+	$(BIN)/python -m tests.serve.clients
 
 # Each installs slm into a new environment and uses it there. Only the first avoids downloading torch.
 install-check: $(READY)

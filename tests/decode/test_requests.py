@@ -277,3 +277,60 @@ def test_a_child_forked_while_another_thread_generates_can_generate():
         finally:
             stop.set()
         busy.result()
+
+
+def log_softmax(logits):
+    return logits - np.log(np.exp(logits.astype(np.float64)).sum())
+
+
+@either_way
+@given(prompt=st.text("ab", min_size=1, max_size=40), budget=st.integers(3, 50), count=st.integers(0, 3))
+def test_a_prompt_is_scored_whatever_is_cached_and_however_it_is_chunked(runs_ahead, prompt, budget, count):
+    engine = fake_engine(runs_ahead=runs_ahead)
+    engine.backend.step_tokens = budget
+    engine.generate([prompt], greedy(2))
+    for done in engine.generate([prompt] * 2, greedy(count, prompt_logprobs=True, top_logprobs=3)):
+        ids = done.prompt_ids + done.token_ids
+        rows = [log_softmax(hashed(ids[:end])) for end in range(1, len(ids))]
+        assert len(done.token_ids) == count
+        expected = [row[token] for row, token in zip(rows, ids[1:], strict=True)]
+        assert done.prompt_logprobs + done.logprobs == pytest.approx(expected, abs=1e-4)
+        best = [[token for token, _ in top] for top in done.prompt_top_logprobs + done.top_logprobs]
+        assert best == [np.argsort(-row)[:3].tolist() for row in rows]
+
+
+@either_way
+def test_biases_and_penalties_apply_to_their_own_request_alone(runs_ahead):
+    row = np.zeros(257, np.float32)
+    row[[97, 98, 99]] = 3, 2.5, 1.2
+    engine = fake_engine(lambda tokens: row, runs_ahead)
+    options = [{}, {"logit_bias": {97: -100}}, {"presence_penalty": 2}, {"frequency_penalty": 1}]
+    done = engine.generate(["a"] * 4, [greedy(6, **own) for own in options])
+    assert [each.text for each in done] == ["aaaaaa", "bbbbbb", "abcaaa", "ababca"]
+    with pytest.raises(UsageError, match="outside the vocabulary"):
+        engine.add("a", greedy(1, logit_bias={257: 1}))
+
+
+@either_way
+def test_a_short_prompt_overtakes_a_long_one_and_its_samples(runs_ahead):
+    engine = fake_engine(runs_ahead=runs_ahead, block_size=1024)
+    engine.backend.step_tokens = 32
+    for index in range(2):
+        engine.add("x" * 900, greedy(1), sample_index=index)
+    short = engine.add("y" * 20, greedy(3))
+    early = [event for _ in range(5) for event in engine.step()]
+    assert [event.id for event in early] == [short] * 3
+    drain(engine)
+    assert engine.backend.computed < 930
+
+
+@either_way
+def test_requests_without_a_limit_share_the_cache_until_it_is_really_full(runs_ahead, monkeypatch):
+    monkeypatch.setattr("slm_cli.decode.scheduler._RESERVED_OUTPUT", 16)
+    sampling = Sampling(seed=1, max_new_tokens=150)
+    engine = fake_engine(runs_ahead=runs_ahead, block_size=256)
+    monkeypatch.setattr(engine.backend, "capacity", lambda length: max(1, 256 // length))
+    done = engine.generate(list("abcdef"), sampling)
+    assert max(map(len, engine.backend.calls)) == 6 and len(engine.backend.calls[-1]) == 1
+    solo = [alone(prompt, sampling, runs_ahead=runs_ahead, block_size=256) for prompt in "abcdef"]
+    assert [each.token_ids for each in done] == [each.token_ids for each in solo]

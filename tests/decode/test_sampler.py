@@ -105,7 +105,10 @@ def test_drawn_tokens_are_penalised_and_logprobs_are_not(place):
     drawn = place(HALVES, [sampler])
     sampler.observe(drawn[0].token)
     drawn += place(HALVES, [sampler])
-    assert drawn == [(1, pytest.approx(math.log(1 / 2))), (3, pytest.approx(math.log(1 / 4)))]
+    assert [found[:2] for found in drawn] == [
+        (1, pytest.approx(math.log(1 / 2))),
+        (3, pytest.approx(math.log(1 / 4))),
+    ]
 
 
 @both

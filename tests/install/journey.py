@@ -18,7 +18,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from benchmarks.servers import running
 from tests.data.hub_server import Hub
+from tests.serve.servers import Served
 
 TEXTS = [f"Story {number}: the café's cat counts {number * 7} birds." for number in range(300)]
 PROMPT = "Story 12: the café"
@@ -35,14 +37,22 @@ def try_everything(program, folder):
     assert "generate" in slm("--help")
     assert "--top-p" in slm("generate", "--help")
     try_a_hugging_face_folder(slm, folder)
+    try_serving(program, folder)
     try_every_source(slm, folder)
     try_training(slm, folder)
 
 
+def private_environment(folder):
+    return os.environ | {
+        "SLM_CACHE": str(folder / "cache"),
+        "HF_HOME": str(folder / "hub"),
+        "HF_HUB_OFFLINE": "1",
+    }
+
+
 def run(program, folder, *args, **variables):
     print("slm", *args, flush=True)
-    private = {"SLM_CACHE": str(folder / "cache"), "HF_HOME": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
-    environment = os.environ | private | variables
+    environment = private_environment(folder) | variables
     done = subprocess.run([program, *args], cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Warning:" not in done.stderr, done.stderr  # such as a library's notice of deprecation
@@ -104,6 +114,15 @@ def try_a_hugging_face_folder(slm, folder):
 
     slm("convert", "llama.pt", "exported", "--to=hf")
     assert greedy_ids(AutoModelForCausalLM.from_pretrained(folder / "exported"), prompt_ids) == wanted
+
+
+def try_serving(program, folder):
+    with running([program, "serve", "--ckpt=llama"], cwd=folder, env=private_environment(folder)) as server:
+        client = Served(None, server.url)
+        assert "<script>" in client.send("/").text
+        answer = client.send("/v1/completions", {"prompt": PROMPT, "regex": "yes|no"}).json
+        assert answer["choices"][0]["text"] in ("yes", "no")
+    assert server.process.returncode == 0
 
 
 def try_every_source(slm, folder):

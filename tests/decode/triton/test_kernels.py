@@ -275,6 +275,8 @@ def test_the_engine_behaves_as_on_the_cpu(caplog):
     for requests in (
         [("abc", {"repetition_penalty": 50, "max_new_tokens": 7}, None), (long, {}, None)],
         [(long[:30] + "?", {"max_new_tokens": 2}, None), ("mask", {"stop": masked[2:]}, "??-?")],
+        # The first is sampled on the host, beside one that stays on the device.
+        [("ab", {"logit_bias": {7: 9}, "prompt_logprobs": True}, None), ("c", {"regex": r"\d-é\d"}, None)],
     ):
         assert_same(run(ours, requests), run(theirs, requests))
     assert ours.backend.uses_triton and not caplog.text
