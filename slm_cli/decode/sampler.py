@@ -92,17 +92,18 @@ class Sampler:
     def sample(self, logits: np.ndarray) -> Draw:
         """The next token. Overwrites `logits`."""
         scores = logits.copy() if self.sampling.logprobs else logits
-        self._penalise_and_mask(scores)
-        token = int(scores.argmax())  # the first NaN, if there is one
-        peak = float(scores[token])
-        if not math.isfinite(peak):
+        self._penalise(scores)
+        if self.allowed is None:
+            token = self._choose(scores)
+        elif np.count_nonzero(self.allowed) < len(scores) // 4:  # as usual in a grammar, outside its strings
+            ids = np.flatnonzero(self.allowed)
+            place = self._choose(scores[ids])
+            token = None if place is None else int(ids[place])
+        else:
+            np.copyto(scores, -math.inf, where=~self.allowed)
+            token = self._choose(scores)
+        if token is None:
             return BROKEN
-        if self.sampling.temperature > 0:
-            if 0 < self.sampling.top_k < len(scores):
-                ids = _top_k(scores, self.sampling.top_k)
-                token = int(ids[self._rejection_sample(scores[ids], peak)])
-            else:
-                token = self._rejection_sample(scores, peak)
         return self.score(logits, token) if self.sampling.logprobs else Draw(token)
 
     def score(self, logits: np.ndarray, token: int) -> Draw:
@@ -125,14 +126,25 @@ class Sampler:
         in_nucleus = top_p == 1 or mass_before == 0 or mass_before < top_p - ROUNDING
         return in_nucleus and weight >= self.sampling.min_p * (1 - ROUNDING)
 
-    def _penalise_and_mask(self, scores: np.ndarray) -> None:
+    def _penalise(self, scores: np.ndarray) -> None:
         if len(self.penalised):
             seen, penalty = scores[self.penalised], self.sampling.repetition_penalty
             scores[self.penalised] = np.where(seen > 0, seen / penalty, seen * penalty)
         if self._bias:
             scores[np.fromiter(self._bias, np.int64)] += np.fromiter(self._bias.values(), np.float32)
-        if self.allowed is not None:
-            np.copyto(scores, -math.inf, where=~self.allowed)
+
+    def _choose(self, scores: np.ndarray) -> int | None:
+        """An index into `scores`, or None if they are broken."""
+        best = int(scores.argmax())  # the first NaN, if there is one
+        peak = float(scores[best])
+        if not math.isfinite(peak):
+            return None
+        if self.sampling.temperature == 0:
+            return best
+        if 0 < self.sampling.top_k < len(scores):
+            ids = _top_k(scores, self.sampling.top_k)
+            return int(ids[self._rejection_sample(scores[ids], peak)])
+        return self._rejection_sample(scores, peak)
 
     def _rejection_sample(self, scores: np.ndarray, peak: float) -> int:
         scores -= peak
