@@ -39,6 +39,7 @@ _SIZE_KEYS = {
 _EPS_KEYS = {"rms": "attention.layer_norm_rms_epsilon", "layer": "attention.layer_norm_epsilon"}
 _LOCAL_THETA_KEYS = ("rope.freq_base_swa", "rope.local.freq_base")  # llama.cpp's, then Ollama's
 _USUAL_THETA, _USUAL_PERIOD = 10_000.0, 6  # what llama.cpp takes when a file does not say
+_LARGEST_GEMMA_LAYERS = 62  # with this many, llama.cpp scales attention by n_embd / n_head, not by head_dim
 _YARN_TURNS = (1.0, 32.0)  # llama.cpp reads no others from a file
 
 # Keys that change nothing: whatever their value, and at this value.
@@ -96,6 +97,8 @@ def _obstacles(family: Family, config: ModelConfig) -> Iterator[str]:
         yield "YaRN's attention_factor would reach the layers with a sliding window too"
     if config.q_dim != config.n_embd and not family.gguf.free_head_dim:
         yield f"head_dim is not n_embd / n_head, which {name} needs"
+    if name == "gemma3" and config.n_layer == _LARGEST_GEMMA_LAYERS and config.q_dim != config.n_embd:
+        yield f"it would scale the attention of {config.n_layer} layers as in Gemma 3 27B"
     if config.sliding_window and config.global_period is None:
         yield "its global_layers are not evenly spaced"
 
@@ -227,6 +230,8 @@ def _read_settings(family: Family, unread: dict[str, Any], tensors: Mapping[str,
         settings |= _read_rope(family, unread, settings)
     if "rope_local_theta" in family.options:
         settings |= _read_window(unread, parse_settings({"n_layer": settings["n_layer"]})["n_layer"])
+        if settings["n_layer"] == _LARGEST_GEMMA_LAYERS:
+            settings["query_scalar"] = settings["n_embd"] // settings["n_head"]
     return settings
 
 

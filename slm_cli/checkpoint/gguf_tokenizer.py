@@ -4,6 +4,7 @@
 """
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from enum import IntEnum
@@ -25,6 +26,8 @@ from slm_cli.text.simple import Chars
 from slm_cli.text.subword import SPACE_MARK, GgufSentencePiece
 from slm_cli.text.tokenizer import END_OF_TEXT, TURN_END_TOKENS, Tokenizer
 from slm_cli.text.vocabularies import hf_tokenizer
+
+log = logging.getLogger(__name__)
 
 Metadata = Mapping[str, Any]
 """A GGUF file's entries, by their full keys."""
@@ -101,7 +104,7 @@ class _Entries:
     """The tokenizer's metadata, by keys without PREFIX, with its types checked."""
 
     def __init__(self, source: str, metadata: Metadata) -> None:
-        self._source = source
+        self.source = source
         self._values = {
             key.removeprefix(PREFIX): value
             for key, value in metadata.items()
@@ -128,11 +131,11 @@ class _Entries:
         ]
 
     def damaged(self, cause: str) -> NoReturn:
-        raise DamagedCheckpoint(self._source, f"its tokenizer's {cause}")
+        raise DamagedCheckpoint(self.source, f"its tokenizer's {cause}")
 
     def refuse(self, cause: str) -> NoReturn:
         raise SlmError(
-            f"The tokenizer in {self._source} {cause}, so slm cannot tell how it splits text. "
+            f"The tokenizer in {self.source} {cause}, so slm cannot tell how it splits text. "
             "Add --tokenizer with the model's hub id or tokenizer.json."
         )
 
@@ -189,6 +192,12 @@ def _sentencepiece(entries: _Entries, tokens: list[str], types: list[int]) -> To
     scores = entries.array("scores", (float, int)) or [0.0] * len(tokens)
     if len(scores) < len(tokens):
         entries.damaged("scores do not fit its tokens")
+    if min(scores) == max(scores):  # as llama.cpp's converter writes them from a tokenizer.json
+        log.warning(
+            "The tokens in %s have no scores, so its tokenizer splits text as llama.cpp does but not as in "
+            "training. The model's hub id as --tokenizer gives the right ids.",
+            entries.source,
+        )
     if TokenType.UNKNOWN not in types:  # SentencePiece needs one, and Gemma's is listed as a control token
         if "<unk>" not in tokens:
             return _scored_as_ranked(tokens, types, scores, adds_space)

@@ -6,9 +6,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-import torch
 import transformers
-from gguf import GGUFReader
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,7 +17,6 @@ from slm_cli.checkpoint.config import choose_family, read_transformers_config, w
 from slm_cli.checkpoint.families import FAMILIES
 from slm_cli.checkpoint.native import describe
 from slm_cli.checkpoint.open import open_checkpoint
-from slm_cli.checkpoint.weights import Checkpoint
 from slm_cli.decode.backend import Span
 from slm_cli.decode.cpu.backend import CpuBackend
 from slm_cli.decode.cuda_graph import GraphBackend
@@ -129,16 +126,10 @@ def test_gguf_gives_the_same_logits_in_llama_cpp_and_read_back(slm, published, c
     if case == "yarn-betas":
         assert "beta_fast" in notices
         return
-    reader = GGUFReader(path)
-    metadata = {key: field.contents() for key, field in reader.fields.items()}
-    tensors = {tensor.name: np.asarray(tensor.data) for tensor in reader.tensors}
-    family, config = gguf_config.read_gguf_config(case, metadata, tensors)
+    config = open_checkpoint(path).config
     assert (config.block_size == 7) == (case in ("mistral", "qwen2-window")) == ("sliding window" in notices)
     ids = IDS[: config.block_size]
-    tensors.pop(gguf_config.ROPE_FREQS, None)
-    model = Transformer.from_weights(config, Checkpoint(case, family, config, tensors, None, {}).weights)
-    with torch.no_grad():
-        close(model(torch.tensor([ids])).logits[0], expected[: len(ids)], 5e-3 if case == "pythia" else 2e-4)
+    close(our_logits(path, ids), expected[: len(ids)], 5e-3 if case == "pythia" else 2e-4)
     tolerance = 2e-2 if config.activation.startswith("ge") else 2e-4  # its GELU is a float16 table
     close(llama_logits(path, ids), expected[: len(ids)], tolerance)
 

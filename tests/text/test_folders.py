@@ -13,6 +13,7 @@ from slm_cli.errors import SlmError
 from slm_cli.text.chat import Chat, ChatTemplate
 from slm_cli.text.vocabularies import hf_tokenizer, load_tokenizer, restore_tokenizer
 from tests.text.conftest import LINES, ZEPHYR, hub_file, llama_folder
+from tests.text.families import gemma_like
 
 CHAT = [
     {"role": "user", "content": "Add 12345 to it's <tool>sum"},
@@ -209,3 +210,24 @@ def test_a_hub_id_names_a_tokenizer():
         2,
     )
     assert tokenizer.dropped_characters("a\x04 \x05é猫") == {"\x04"}
+
+
+def test_gemma_s_folder_fits_its_text_model_and_stops_after_a_turn(tmp_path):
+    """Its tokenizer.json ends in a token that the embedding lacks, and a config may name only <eos>."""
+    gemma = gemma_like()
+    (tmp_path / "tokenizer.json").write_bytes(gemma.data)
+    config = {"eos_token": "<eos>", "image_token": "<image_soft_token>", "chat_template": gemma.chat_template}
+    write(
+        tmp_path, tokenizer_config=config, config={"model_type": "gemma3_text", "vocab_size": gemma.size - 1}
+    )
+    loaded = load_tokenizer(tmp_path)
+    for tokenizer in (loaded, restore_tokenizer(loaded.describe(), loaded.data)):
+        assert tokenizer.size == gemma.size - 1
+        assert (
+            max(tokenizer.controls.values())
+            == tokenizer.definition()["added_tokens"][-1]["id"]
+            == gemma.size - 2
+        )
+        assert [tokenizer.token_name(token) for token in tokenizer.stop_ids] == ["<eos>", "<end_of_turn>"]
+        indented = tokenizer.encode("if x:\n    pass")
+        assert tokenizer.token_id("▁▁▁▁") in indented and tokenizer.decode(indented) == "if x:\n    pass"

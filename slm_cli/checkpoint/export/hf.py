@@ -38,7 +38,10 @@ def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> Mo
         # transformers never trains this row of the embedding, so it must have no other role.
         "pad_token_id": None if tokenizer.pad_id in (*stops, tokenizer.template_bos_id) else tokenizer.pad_id,
     }
-    dtypes = dict.fromkeys(("dtype", "torch_dtype"), next(iter(tensors.values())).dtype.name)
+    stored = [tensor.dtype.name for tensor in tensors.values()]
+    # A GGUF file's fp16 matrices, beside its fp32 norms, do not mean that the model can run in fp16.
+    run_in = "float32" if {"float16", "float32"} <= set(stored) else stored[0]
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), run_in)
     _write_json(folder / "config.json", write_transformers_config(family, config) | ids | dtypes)
     generation: dict[str, Any] = ids | {"pad_token_id": _pad_id(tokenizer)} | write_sampling(checkpoint.info)
     if config.vocab_size > tokenizer.size:  # ids without text are never sampled
