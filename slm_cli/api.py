@@ -108,6 +108,7 @@ class Model:
 def load(
     ckpt: str | os.PathLike[str],
     *,
+    base: str | os.PathLike[str] | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     settings: Mapping[str, object] | None = None,
     backend: BackendName = "auto",
@@ -119,12 +120,16 @@ def load(
 ) -> Model:
     """Open a run folder, a checkpoint file, a Hugging Face folder or a hub id.
 
+    `base` is the model that a LoRA adapter goes on, if not the one that it names.
     `settings` holds the config fields that a foreign file does not say, such as `{"n_head": 8}`.
     `workload` is all that will be generated, if that is known. A small job then does not wait for a GPU.
     """
     options = BackendOptions(backend, device.lower(), quantize, threads, compile)
     checkpoint = open_checkpoint(
-        os.fspath(ckpt), tokenizer=None if tokenizer is None else os.fspath(tokenizer), settings=settings
+        os.fspath(ckpt),
+        tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+        settings=settings,
+        base=None if base is None else os.fspath(base),
     )
     vocabulary = checkpoint.tokenizer  # its absence is reported before the weights are read
     runner = open_backend(options, checkpoint.config, checkpoint.weights, workload)

@@ -67,7 +67,12 @@ class TrainSection:
     minutes: Annotated[float, Range(0, 10**7, open_low=True)] | None = None
     batch_tokens: Annotated[int, Range(1, 1 << 27)] | None = None
     context: Count | None = None
-    optimizer: Literal["muon", "adamw"] = "muon"
+    task: Literal["sft", "dpo"] = "sft"
+    beta: Positive | None = None
+    lora_rank: Annotated[int, Range(0, 1024)] = 0
+    lora_alpha: Positive | None = None
+    rehearsal: Annotated[float, Range(0, 0.9)] | Literal["auto"] = "auto"
+    optimizer: Literal["auto", "muon", "adamw"] = "auto"
     lr: Positive | None = None
     weight_decay: Annotated[float, Range(0)] | Literal["auto"] = "auto"
     embedding_decay: Annotated[float, Range(0)] | Literal["auto"] = "auto"
@@ -260,3 +265,21 @@ def _check(recipe: Recipe) -> None:
             raise ConfigError(f"tokenizer.{key} does not go with kind {recipe.tokenizer.kind}. Keep one.")
     if recipe.preset not in (None, AUTO_PRESET) and not recipe.train.init_from:
         recipe.model_config(vocab_size=1)
+    _check_finetuning(recipe.train)
+
+
+def _check_finetuning(train: TrainSection) -> None:
+    is_dpo, rehearses = train.task == "dpo", train.rehearsal not in (0, "auto")
+    for setting, is_used in (
+        ("DPO", is_dpo),
+        ("train.lora_rank", train.lora_rank),
+        ("train.rehearsal", rehearses),
+    ):
+        if is_used and not train.init_from:
+            raise ConfigError(f"{setting} needs a trained model to start from. Name one with --init-from.")
+    if train.lora_alpha and not train.lora_rank:
+        raise ConfigError("train.lora_alpha applies only to adapters. Set train.lora_rank too, or remove it.")
+    if train.beta and not is_dpo:
+        raise ConfigError("train.beta applies only to DPO. Use slm train dpo, or remove it.")
+    if rehearses and is_dpo:
+        raise ConfigError("DPO does not rehearse. To stay closer to the starting model, raise train.beta.")

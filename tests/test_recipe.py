@@ -22,7 +22,7 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_shipped_recipes_parse_and_leave_the_hardware_to_auto(name):
-    train = load_recipe(name).train
+    train = load_recipe(name, [("train", "init_from", "a model")]).train
     assert (train.micro_batch, train.precision, train.compile) == ("auto",) * 3
 
 
@@ -62,7 +62,7 @@ def test_text_from_the_command_line_stays_text(load, text):
         (CLEAN + "warmup_step = 3", "train.warmup_step. Did you mean warmup_steps"),
         (CLEAN + "[trian]", r"\[trian\]. Did you mean train"),
         (CLEAN + "tokens = 5", "train.steps and train.tokens"),
-        (CLEAN + 'optimizer = "sgd"', 'train.optimizer must be "muon" or "adamw"'),
+        (CLEAN + 'optimizer = "sgd"', 'train.optimizer must be "auto" or "muon" or "adamw"'),
         (CLEAN.replace("2000", "2.5"), "train.steps must be a whole number"),
         (CLEAN.replace("0.0003", "nan"), "train.lr must be a number above 0"),
         (CLEAN.replace('"smolgpt"', '"minigpt"\nn_head = 3'), "model.n_head"),

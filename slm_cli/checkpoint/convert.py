@@ -3,14 +3,15 @@
 import logging
 import os
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
+from slm_cli.checkpoint.adapters.merge import AdaptedCheckpoint
 from slm_cli.checkpoint.config import choose_family, write_config
 from slm_cli.checkpoint.containers.arrays import FLOATS, cast, dtype_named, same_values
 from slm_cli.checkpoint.containers.raw import RawCheckpoint
@@ -27,7 +28,7 @@ from slm_cli.checkpoint.native import (
     verify,
     write_native,
 )
-from slm_cli.checkpoint.open import identify, open_checkpoint, refuse_before_download
+from slm_cli.checkpoint.open import identify, is_peft, open_checkpoint, refuse_before_download
 from slm_cli.checkpoint.tokenizer import tokenizer_entry
 from slm_cli.checkpoint.weights import Checkpoint, export_tensors
 from slm_cli.errors import SlmError, UsageError
@@ -39,7 +40,13 @@ log = logging.getLogger(__name__)
 
 _CONTAINERS = dict.fromkeys(TORCH_ENDINGS, ".pt") | {".safetensors": ".safetensors", ".gguf": ".gguf"}
 _FOLDER = "no ending"
-_TARGETS = {"slm": (".safetensors", ".pt"), "hf": (_FOLDER,), "ollama": (_FOLDER,), "gguf": (".gguf",)}
+_TARGETS = {
+    "slm": (".safetensors", ".pt"),
+    "hf": (_FOLDER,),
+    "ollama": (_FOLDER,),
+    "peft": (_FOLDER,),
+    "gguf": (".gguf",),
+}
 _SCRIPTS = {name: family for name, family in FAMILIES.items() if family.script}
 _TARGETS |= dict.fromkeys(_SCRIPTS, (".pt",))
 _RUN_SAVES = (*RUN_FILES, "previous.safetensors", "incoming.safetensors", "incoming-best.safetensors")
@@ -62,6 +69,7 @@ def convert(
     settings: Mapping[str, object] | None = None,
     weights_only: bool = False,
     force: bool = False,
+    base: str | None = None,
 ) -> str:
     """Write `ckpt` to `dst`, and say what kind of file that is."""
     container = _container(dst, to, dtype)
@@ -72,14 +80,14 @@ def convert(
     floats = dtype_named(dtype) if dtype in FLOATS else None
     needs_model = bool(to) or container in (_FOLDER, ".gguf")  # otherwise any state dict can be copied
 
-    location = locate(ckpt)
+    location = locate(ckpt, base)
     if needs_model or tokenizer or settings:
         refuse_before_download(location, settings)
     raw = location.read()
     verify(raw)
     is_pt_to_pt = container == ".pt" and raw.format.startswith("torch") and user_path(ckpt).is_file()
     checkpoint: Checkpoint | None
-    if needs_model or is_native(raw) or raw.format == "gguf":
+    if needs_model or is_native(raw) or raw.format == "gguf" or is_peft(raw) or base is not None:
         checkpoint = identify(location, raw, settings, tokenizer)
     elif is_pt_to_pt:
         checkpoint = None  # it stays a file of its own program
@@ -97,9 +105,15 @@ def convert(
         with atomic(dst) as draft:
             copy_state_dict(raw, draft, container == ".pt", floats, weights_only)
         return "state dict"
+    if isinstance(checkpoint, AdaptedCheckpoint):
+        _check_adapter_survives(dst, checkpoint)
+        checkpoint = replace(checkpoint, merged_dtype=floats)  # so that it is rounded only once
     _ = checkpoint.weights  # strict, before anything is written
     if not weights_only and optimizer_state(raw):
         log.info("The optimizer state of %s is not part of an export.", checkpoint.source)
+    if to == "peft":
+        _write_for_peft(dst, checkpoint, floats)
+        return "PEFT adapter"
     if to == "ollama":
         _write_for_ollama(dst, checkpoint, dtype)
         return "GGUF and Modelfile"
@@ -178,6 +192,12 @@ def _check_source_survives(
         )
 
 
+def _check_adapter_survives(dst: Path, checkpoint: AdaptedCheckpoint) -> None:
+    for path in (Path(checkpoint.source), Path(checkpoint.base.source)):
+        if dst.exists() and path.is_file() and (dst.samefile(path) or dst.samefile(path.parent)):
+            raise SlmError(f"{dst} holds the adapter or its base, which would be lost. Give another name.")
+
+
 def _if_described(location: Location, raw: RawCheckpoint, lenient: bool) -> Checkpoint | None:
     """The model, if the file has a config worth keeping. Otherwise it stays the state dict that it is."""
     with suppress(SlmError if lenient else UnknownModel):
@@ -245,13 +265,29 @@ def _write_for_script(
 def _write_folder(dst: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> None:
     from slm_cli.checkpoint.export.hf import write_hf
 
+    with _new_model_folder(dst) as draft:
+        _read_back(draft, checkpoint, write_hf(draft, checkpoint, dtype))
+
+
+@contextmanager
+def _new_model_folder(dst: Path) -> Iterator[Path]:
+    """An empty folder to fill, whose files then take the place of any model in `dst`."""
     staged = dst / _STAGED if dst.exists() else dst
     shutil.rmtree(dst / _STAGED, ignore_errors=True)  # left by an interrupted run
     with atomic(staged) as draft:
         draft.mkdir()
-        _read_back(draft, checkpoint, write_hf(draft, checkpoint, dtype))
+        yield draft
     if staged != dst:
         _replace_model(dst, staged)
+
+
+def _write_for_peft(dst: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> None:
+    from slm_cli.checkpoint.adapters.peft import write_peft
+
+    if (dst / "config.json").exists():
+        raise SlmError(f"{dst} holds a whole model, and would still open as that. Give another name.")
+    with _new_model_folder(dst) as draft:
+        write_peft(draft, checkpoint, dtype)
 
 
 def _write_for_ollama(dst: Path, checkpoint: Checkpoint, dtype: str | None) -> None:

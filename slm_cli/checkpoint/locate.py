@@ -27,9 +27,11 @@ _HF_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+PEFT_CONFIG, PEFT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_SAVED_FILES = (*_HF_FILES, *PEFT_FILES)  # what `save_pretrained` writes
 _FOLDER_FILES = (
     *RUN_FILES,
-    *_HF_FILES,
+    *_SAVED_FILES,
     *("model.pt", "best.pt", "best/model.pt", "latest/model.pt", "ckpt.pt"),  # CyberSLM, nanoGPT, llama2.c
 )
 _LLAMA2C_EXPORT = (
@@ -53,6 +55,7 @@ class Location:
 
     folder: ModelFolder
     file: Path | None = None  # the weights or their index; None on the hub, and in a folder that has none
+    base: str | None = None  # for an adapter, the model to use in place of the one that it names
 
     @property
     def name(self) -> str:
@@ -70,7 +73,7 @@ class Location:
 
     def read(self) -> RawCheckpoint:
         """Map the weights, having fetched them if they are on the hub."""
-        path = self.file or next(filter(None, map(self.folder.find, _HF_FILES)), None)
+        path = self.file or next(filter(None, map(self.folder.find, _SAVED_FILES)), None)
         if path is None:
             raise SlmError(
                 f"{self.name} holds no checkpoint (such as best.safetensors, model.safetensors or a .pt "
@@ -79,18 +82,18 @@ class Location:
         return _read_shards(path, self.folder) if path.name.endswith(".index.json") else read_file(path)
 
 
-def locate(ckpt: str | Path) -> Location:
+def locate(ckpt: str | Path, base: str | None = None) -> Location:
     if not ckpt:  # an unset shell variable, which Path would take for the working directory
         raise UsageError("The checkpoint's name is empty. Give a run folder, a file or a hub id.")
     path = user_path(ckpt)
     if path.is_dir():
         path = _weights_in(path) or path
     if path.is_dir():
-        return Location(ModelFolder.local(path))
+        return Location(ModelFolder.local(path), base=base)
     if path.is_file():
-        return Location(ModelFolder.local(path.parent), path)
+        return Location(ModelFolder.local(path.parent), path, base)
     if repository := hub.open_repository(str(ckpt), "config.json"):
-        return Location(repository)
+        return Location(repository, base=base)
     raise SlmError(
         f"{ckpt}: no such file or folder. Give a run folder, a checkpoint file, "
         "a Hugging Face folder or a hub id such as openai-community/gpt2."
@@ -156,7 +159,7 @@ def _newest_trainer_save(folder: Path) -> Path | None:
     saves = {}
     for save in folder.glob("checkpoint-*"):
         if (step := re.fullmatch(r"checkpoint-(\d+)", save.name)) and (
-            weights := _first_file(save, _HF_FILES)
+            weights := _first_file(save, _SAVED_FILES)
         ):
             saves[int(step[1])] = weights
     if not saves:

@@ -6,6 +6,8 @@ As a .pt file: that same description as the entry `slm`, and the tensors as `mod
 
 Version 2 adds settings to the config, such as sliding windows. Only a model that uses them is written as
 version 2, so that an older slm asks for an upgrade, and still opens every other file.
+
+Version 3 is for the saves of a LoRA run alone, which hold adapters in place of weights (`adapters/runs.py`).
 """
 
 import json
@@ -31,7 +33,8 @@ from slm_cli.text.vocabularies import restore_tokenizer
 
 __all__ = ["Checkpoint", "DamagedCheckpoint", "load_native", "save_native"]
 
-VERSION = 2
+VERSION = 3
+ADAPTER = "adapter"  # the entry of `info` that marks such a save
 TOKENIZER_DATA = "tokenizer.data"
 STATE = "state."
 
@@ -50,7 +53,8 @@ def save_native(
     arrays = {**weights, **{STATE + name: array for name, array in (state or {}).items()}}
     if not_finite := [name for name, array in arrays.items() if not is_finite(array)]:
         raise SlmError(f"Not saving {path}: NaN or Inf in {listed(not_finite)}. Lower train.lr.")
-    check_tensors(str(path), NATIVE, config, weights)
+    if ADAPTER not in (info or {}):
+        check_tensors(str(path), NATIVE, config, weights)
     tensors = {name: LazyTensor.of(name, array) for name, array in arrays.items()}
     with atomic(path) as draft:
         write_native(draft, describe(config, tokenizer, step, info), tensors | tokenizer_tensor(tokenizer))
@@ -69,7 +73,7 @@ def describe(
     config: ModelConfig, tokenizer: Tokenizer | None, step: int | None, info: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     return {
-        "version": 1 if config.fits_version_1 else VERSION,
+        "version": VERSION if ADAPTER in (info or {}) else 1 if config.fits_version_1 else 2,
         "config": config.to_stored(),
         "tokenizer": tokenizer.describe() if tokenizer else None,
         "step": step,

@@ -5,17 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from slm_cli.arch.config import ModelConfig, parse_settings
+from slm_cli.checkpoint.adapters.merge import AdaptedCheckpoint
+from slm_cli.checkpoint.adapters.runs import stored_base, with_base
 from slm_cli.checkpoint.config import read_transformers_config
 from slm_cli.checkpoint.containers.arrays import as_stored, same_values
 from slm_cli.checkpoint.containers.raw import LOSS_KEYS, STEP_KEYS, RawCheckpoint, numbers_in
 from slm_cli.checkpoint.families.base import Settings
 from slm_cli.checkpoint.generation_config import read_sampling
-from slm_cli.checkpoint.locate import Location, holds_weights, locate
-from slm_cli.checkpoint.native import is_native, read_native, verify
+from slm_cli.checkpoint.locate import PEFT_FILES, Location, holds_weights, locate
+from slm_cli.checkpoint.native import ADAPTER, is_native, read_native, verify
 from slm_cli.checkpoint.recognise import infer_config, match_family, stored_config, without_tied_head
 from slm_cli.checkpoint.tokenizer import choose_tokenizer, read_tokenizer_entry
 from slm_cli.checkpoint.weights import Checkpoint, check_size
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, UsageError
 from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.text.vocabularies import folder_tokenizer, load_tokenizer
 
@@ -23,10 +25,14 @@ __all__ = ["Checkpoint", "open_checkpoint", "open_tokenizer"]
 
 
 def open_checkpoint(
-    ckpt: str | Path, *, tokenizer: str | None = None, settings: Settings | None = None
+    ckpt: str | Path,
+    *,
+    tokenizer: str | None = None,
+    settings: Settings | None = None,
+    base: str | None = None,
 ) -> Checkpoint:
     """Open a file, folder or hub id for use: its checksums hold, and its tensors are exactly its model's."""
-    location = locate(ckpt)
+    location = locate(ckpt, base)
     refuse_before_download(location, settings)
     raw = location.read()
     verify(raw)
@@ -70,13 +76,20 @@ def identify(
 ) -> Checkpoint:
     """Say what model `raw` is meant to be, without yet holding its tensors to that."""
     given = parse_settings(settings or {})
+    if is_peft(raw):
+        return _identify_peft(location, raw, settings, tokenizer)
     if is_native(raw):
         checkpoint = read_native(raw)
+        if ADAPTER in checkpoint.info:
+            base = _open_base(location.name, location.base) if location.base else stored_base(checkpoint)
+            checkpoint = with_base(checkpoint, base)
         checkpoint = replace(checkpoint, config=replace(checkpoint.config, **given))
     elif raw.format == "gguf":
         checkpoint = _identify_gguf(location, raw, given)
     else:
         checkpoint = _identify_foreign(location, raw, given)
+    if location.base is not None and not isinstance(checkpoint, AdaptedCheckpoint):
+        raise UsageError(f"{location.name} is a whole model, not an adapter. Leave out --base.")
     training_config = raw.entries.get("config")
     dataset = training_config.get("dataset") if isinstance(training_config, dict) else None
 
@@ -85,6 +98,37 @@ def identify(
         return choose_tokenizer(checkpoint, location, dataset, named)
 
     return replace(checkpoint, find_tokenizer=find_tokenizer)
+
+
+def is_peft(raw: RawCheckpoint) -> bool:
+    return raw.path.name in PEFT_FILES
+
+
+def _identify_peft(
+    location: Location, raw: RawCheckpoint, settings: Settings | None, tokenizer: str | None
+) -> Checkpoint:
+    from slm_cli.checkpoint.adapters.peft import base_name, read_peft_config, with_peft_adapter
+
+    config = read_peft_config(location)
+    name = base_name(location, config) if location.base is None else location.base
+    return with_peft_adapter(
+        location, raw.tensors, config, _open_base(location.name, name, settings, tokenizer)
+    )
+
+
+def _open_base(
+    adapter: str, name: str, settings: Settings | None = None, tokenizer: str | None = None
+) -> Checkpoint:
+    try:
+        location = locate(name)
+        refuse_before_download(location, settings)
+        raw = location.read()
+        if is_peft(raw):  # which could name the first one as its own base
+            raise SlmError(f"{name} is an adapter too. Merge it with slm convert.")
+        verify(raw)
+        return identify(location, raw, settings, tokenizer)
+    except SlmError as error:
+        raise SlmError(f"Cannot open the base of {adapter}, which --base can name. {error}") from None
 
 
 def _identify_gguf(location: Location, raw: RawCheckpoint, given: Settings) -> Checkpoint:

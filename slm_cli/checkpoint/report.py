@@ -12,6 +12,7 @@ import numpy as np
 
 from slm_cli.arch import zoo
 from slm_cli.arch.tensors import parameters_by_component
+from slm_cli.checkpoint.adapters.merge import AdaptedCheckpoint
 from slm_cli.checkpoint.containers.arrays import as_stored, max_abs, release, storage_key, type_name
 from slm_cli.checkpoint.containers.pickles import unsafe_entries
 from slm_cli.checkpoint.containers.raw import (
@@ -69,9 +70,10 @@ def inspect_checkpoint(
     tokenizer: str | None = None,
     tensors: bool = False,
     check: bool = False,
+    base: str | None = None,
 ) -> Report:
     """`tensors` and `check` read every weight. Raises only if the container itself cannot be read."""
-    location = locate(ckpt)
+    location = locate(ckpt, base)
     raw = location.read()
     report = _container_facts(location, raw)
     if check:
@@ -97,9 +99,9 @@ def inspect_checkpoint(
     return report
 
 
-def count_checkpoint(ckpt: str, settings: Settings = None) -> dict[str, int]:
+def count_checkpoint(ckpt: str, settings: Settings = None, base: str | None = None) -> dict[str, int]:
     """Parameters by component: of the config, whether or not it loads, or else of the tensors."""
-    location = locate(ckpt)
+    location = locate(ckpt, base)
     with _collecting_errors([]):  # a hub model of a known family is counted without downloading its weights
         if config := config_without_weights(location, settings):
             return parameters_by_component(config)
@@ -205,6 +207,10 @@ def _add_model(report: Report, checkpoint: Checkpoint) -> None:
     report.config, report.step = asdict(config), checkpoint.step
     report.components = parameters_by_component(config)
     report.parameters = sum(report.components.values())
+    if isinstance(checkpoint, AdaptedCheckpoint):
+        report.notes.append(
+            f"This is a LoRA adapter. It is merged into {checkpoint.base.source} when opened."
+        )
     if checkpoint.prefix:
         report.prefixes.append(checkpoint.prefix)
     report.losses = numbers_in(checkpoint.info, LOSS_KEYS)

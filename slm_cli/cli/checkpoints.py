@@ -10,6 +10,7 @@ import typer
 from slm_cli.cli.data import count_option
 from slm_cli.cli.options import (
     CKPT_HELP,
+    Base,
     Json,
     ModelSettings,
     TokenizerName,
@@ -39,12 +40,13 @@ def count_params(
         str | None,
         typer.Option("--max", metavar="COUNT", help="Fail if the model has more parameters than this."),
     ] = None,
+    base: Base = None,
     assignments: ModelSettings = None,
     as_json: Json = False,
 ) -> None:
     """Count a model's parameters, by component. Tied weights count once."""
     limit = None if most is None else count_option("--max", most, least=0)
-    components = _components(model, assignments)
+    components = _components(model, assignments, base)
     total = sum(components.values())
     if as_json:
         print_json({"total": total, "trainable": total, "components": components})
@@ -56,7 +58,7 @@ def count_params(
         raise SlmError(f"{model} has {total:,} parameters, {total - limit:,} more than --max {most} allows.")
 
 
-def _components(model: str, assignments: list[str] | None) -> dict[str, int]:
+def _components(model: str, assignments: list[str] | None, base: str | None) -> dict[str, int]:
     from slm_cli.arch.tensors import parameters_by_component
     from slm_cli.arch.zoo import PRESETS, preset
     from slm_cli.recipe import find_recipe, load_recipe, shipped_recipes
@@ -76,7 +78,7 @@ def _components(model: str, assignments: list[str] | None) -> dict[str, int]:
         )
     from slm_cli.checkpoint.report import count_checkpoint
 
-    return count_checkpoint(model, model_settings(assignments))
+    return count_checkpoint(model, model_settings(assignments), base)
 
 
 @commands.command("inspect-ckpt", epilog="Example: slm inspect-ckpt runs/quickstart --verify")
@@ -88,6 +90,7 @@ def inspect_ckpt(
     verify: Annotated[
         bool, typer.Option("--verify", help="Read everything; exit with 1 on a bad checksum, NaN or Inf.")
     ] = False,
+    base: Base = None,
     tokenizer: TokenizerName = None,
     assignments: ModelSettings = None,
     as_json: Json = False,
@@ -96,7 +99,9 @@ def inspect_ckpt(
     from slm_cli.checkpoint.report import inspect_checkpoint
 
     settings = model_settings(assignments)
-    report = inspect_checkpoint(ckpt, settings=settings, tokenizer=tokenizer, tensors=tensors, check=verify)
+    report = inspect_checkpoint(
+        ckpt, settings=settings, tokenizer=tokenizer, tensors=tensors, check=verify, base=base
+    )
     if as_json:
         print_json(asdict(report))
     else:
@@ -153,11 +158,12 @@ def convert(
     dst: Annotated[
         Path,
         typer.Argument(
-            metavar="DST", help="A .pt, .safetensors or .gguf file, or a folder for transformers or Ollama."
+            metavar="DST",
+            help="A .pt, .safetensors or .gguf file, or a folder for transformers, PEFT or Ollama.",
         ),
     ],
     to: Annotated[
-        Literal["slm", "smolgpt", "cyberslm", "minigpt", "hf", "gguf", "ollama"] | None,
+        Literal["slm", "smolgpt", "cyberslm", "minigpt", "hf", "gguf", "ollama", "peft"] | None,
         typer.Option(
             "--to", case_sensitive=False, help="The program to write for. By default, DST's ending decides."
         ),
@@ -170,6 +176,7 @@ def convert(
             help="The weights' type, if not the stored one. q8_0 is for GGUF.",
         ),
     ] = None,
+    base: Base = None,
     tokenizer: TokenizerName = None,
     assignments: ModelSettings = None,
     weights_only: Annotated[
@@ -190,6 +197,7 @@ def convert(
         settings=settings,
         weights_only=weights_only,
         force=force,
+        base=base,
     )
     size = sum(file.stat().st_size for file in (dst.iterdir() if dst.is_dir() else [dst]) if file.is_file())
     print(printable(f"Wrote {dst} ({kind}, {short_bytes(size)}) and read it back."))

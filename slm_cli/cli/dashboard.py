@@ -3,21 +3,24 @@
 import sys
 import textwrap
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
+from slm_cli.arch.adapters import count_adapter_parameters
 from slm_cli.arch.tensors import count_parameters
 from slm_cli.arch.zoo import portability_note
 from slm_cli.cli.output import console, notice, printable, progress_bar
 from slm_cli.numbers import short_bytes, short_count, short_duration
-from slm_cli.train.callback import Callback, RunEstimate
+from slm_cli.train.callback import Callback, Comparison, RunEstimate
 from slm_cli.train.metrics import Row
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _SECONDS_PER_LINE = 2.0
+_QUOTED_CHARACTERS = 400
 
 
 def describe(run: RunEstimate) -> list[str]:
@@ -33,6 +36,9 @@ def describe(run: RunEstimate) -> list[str]:
         f"{config.n_layer} × {config.n_embd}, context {config.block_size:,}",
         "Tokenizer": f"{run.tokenizer}, {config.vocab_size:,} tokens",
         "Data": run.data,
+        "Rehearsal": _rehearsal(hparams.rehearsal),
+        "Task": f"DPO, beta {hparams.beta:g}" if hparams.task == "dpo" else "",
+        "LoRA": _adapters(run),
         "Budget": budget,
         "Optimizer": f"{hparams.optimizer}, peak rate {hparams.lr:.2g}, "
         f"{hparams.warmup_steps:,} warm-up steps, {hparams.schedule} decay",
@@ -45,16 +51,52 @@ def describe(run: RunEstimate) -> list[str]:
         "Memory": f"about {short_bytes(run.memory)}",
     }
     return [
-        textwrap.fill(
-            f"{'' if number else label:<10} {line}",
-            80,
-            subsequent_indent=" " * 11,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        _labelled("" if number else label, line)
         for label, text in lines.items()
         for number, line in enumerate(text.splitlines())
     ]
+
+
+def _rehearsal(share: float) -> str:
+    if not share:
+        return ""
+    return (
+        f"{share:.0%} of the run rehearses everyday prompts with the starting model's own answers, so that "
+        "it keeps its manners. To turn this off: --set train.rehearsal=0"
+    )
+
+
+def _adapters(run: RunEstimate) -> str:
+    if not (lora := run.hparams.lora):
+        return ""
+    count = count_adapter_parameters(run.config, lora.rank)
+    return f"rank {lora.rank}, alpha {lora.alpha:g}; {count:,} parameters train, and the rest are frozen"
+
+
+def describe_comparisons(comparisons: Sequence[Comparison]) -> str:
+    paragraphs = []
+    for each in comparisons:
+        texts = {
+            each.kind: each.prompt,
+            "Expected": each.expected,
+            "Before": each.before,
+            "After": each.after,
+        }
+        lines = [_labelled(label, _on_one_line(text)) for label, text in texts.items() if text is not None]
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join(paragraphs)
+
+
+def _on_one_line(text: str) -> str:
+    """A long text loses its middle."""
+    line, half = " ".join(text.split()), _QUOTED_CHARACTERS // 2
+    return f"{line[:half]} … {line[-half:]}" if len(line) > _QUOTED_CHARACTERS else line
+
+
+def _labelled(label: str, line: str) -> str:
+    return textwrap.fill(
+        f"{label:<10} {line}", 80, subsequent_indent=" " * 11, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def loss_name(is_held_out: bool) -> str:
@@ -119,6 +161,8 @@ class Dashboard(Callback, ExitStack):
         if "val_loss" in row:
             losses = row.get("val_loss_by_source", {}).items()
             parts = "".join(f"  {name} {loss:.4f}" for name, loss in losses if loss is not None)
+            if "val_accuracy" in row:
+                parts += f"  accuracy {row['val_accuracy']:.0%}"
             if row["val_loss"] == row.get("val_loss_average"):
                 parts += "  (averaged weights)"
             notice(f"{position}  {loss_name(self._estimate.is_held_out)} loss {row['val_loss']:.4f}{parts}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from slm_cli.cli.options import Ckpt, Device, ModelSettings, TokenizerName, model_settings
+from slm_cli.cli.options import Base, Ckpt, Device, ModelSettings, TokenizerName, model_settings
 from slm_cli.cli.output import notice, print_json, printable
 from slm_cli.decode.settings import BackendName, Quantization, Sampling, SamplingOptions
 from slm_cli.errors import SlmError, UsageError
@@ -70,6 +70,7 @@ def with_options(**groups: Callable[..., object]) -> Callable[[Command], Command
 
 def model_options(
     ckpt: Ckpt,
+    base: Base = None,
     tokenizer: TokenizerName = None,
     assignments: ModelSettings = None,
     quantize: Annotated[
@@ -86,6 +87,7 @@ def model_options(
     return Loader(
         ckpt,
         assignments,
+        base=base,
         tokenizer=tokenizer,
         backend=backend,
         device=device,

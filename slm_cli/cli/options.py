@@ -7,9 +7,15 @@ import typer
 
 from slm_cli.errors import UsageError
 
-CKPT_HELP = "A run folder, a checkpoint or GGUF file, a Hugging Face folder or a hub id."
+CKPT_HELP = "A run folder, a checkpoint or GGUF file, a Hugging Face or PEFT folder, or a hub id."
 
 Ckpt = Annotated[str, typer.Option("--ckpt", metavar="CKPT", help=CKPT_HELP)]
+Base = Annotated[
+    str | None,
+    typer.Option(
+        "--base", metavar="CKPT", help="For a LoRA adapter: its base model, if not the one it names."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else on stdout.")]
 Device = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:N or mps.")]
 TokenizerName = Annotated[

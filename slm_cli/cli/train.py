@@ -159,7 +159,7 @@ def _show_dry_run(recipe: "Recipe", device: str, ranks: int) -> None:
 
 
 def _show_result(recipe: "Recipe", result: "TrainResult") -> None:
-    from slm_cli.cli.dashboard import loss_curve, loss_name
+    from slm_cli.cli.dashboard import describe_comparisons, loss_curve, loss_name
 
     if result.stopped:
         notice(f"Stopped, and saved step {result.step:,} of {result.steps:,}. The same command goes on.")
@@ -170,7 +170,7 @@ def _show_result(recipe: "Recipe", result: "TrainResult") -> None:
     losses = [(row["val_loss"], row["step"]) for row in result.rows if "val_loss" in row]
     best_loss, best_step = min((loss, step) for loss, step in losses if step)
     notice(f"\n{loss_curve(result.rows, result.is_held_out)}\n")
-    print(printable(result.sample or ""), flush=True)
+    print(printable(result.sample or describe_comparisons(result.comparisons)), flush=True)
     notice(
         f"\nTrained in {short_duration(result.rows[-1]['seconds'])}. "
         f"Best {loss_name(result.is_held_out)} loss: {best_loss:.4f}, at step {best_step:,}."

@@ -25,6 +25,8 @@ REMARKS = {
     "empty": "{:,} empty skipped",
     "no_reply": "{:,} without a reply skipped",
     "no_prompt": "{:,} without a prompt skipped",
+    "tied": "{:,} with the same reply on both sides skipped",
+    "not_one_sequence": "{:,} skipped, whose replies the chat template cannot hold in one sequence",
     "undesirable": "{:,} labelled false skipped",
     "several_sequences": "{:,} split into several sequences to match the prompts of chat",
     "shortened": f"{{:,}} so long that late replies see at most {MAX_HISTORY} messages",

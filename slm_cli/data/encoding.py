@@ -14,6 +14,7 @@ import numpy as np
 
 from slm_cli.data.corpus import ENDS, FIRSTS, TARGETS, TOKENS, id_type
 from slm_cli.data.documents import Document, Reader
+from slm_cli.data.examples import Example
 from slm_cli.data.rows import MAX_ROW_CHARS
 from slm_cli.data.version1 import reading as version1
 from slm_cli.errors import SlmError
@@ -51,6 +52,8 @@ def write_arrays(
         if first is None:
             return True
         records = chain([first], rest)
+        if reader.source.as_pairs and not reader.is_chat:
+            raise _not_a_pair(reader)
         if reader.is_chat:
             is_complete = writer.write_sequences(
                 _conversations(cast(Iterable[Chat], records), reader, tokenizer)
@@ -200,12 +203,17 @@ def _conversations(chats: Iterable[Chat], reader: Reader, tokenizer: Tokenizer) 
     for chat in chats:
         try:
             sequences = encode(chat)
+            rejected = chat.rejected if reader.source.as_pairs and isinstance(chat, Example) else None
+            other_side = encode(Chat(rejected, chat.variables)) if rejected else None
         except SlmError as error:
             raise SlmError(f"{reader.where}: {error}") from error
         for name in sorted(set().union(*chat.messages) - message_fields):
             message_fields.add(name)
             if name not in encoder.template.source:
                 reader.rows.unread[f"{name} (in messages)"] = None
+        if reader.source.as_pairs:
+            yield from _pair(sequences, other_side, reader)
+            continue
         if len(sequences) > 1:
             reader.counts["several_sequences"] += 1
         if encoder.shortened:
@@ -214,6 +222,27 @@ def _conversations(chats: Iterable[Chat], reader: Reader, tokenizer: Tokenizer) 
             yield sequences
         else:
             reader.counts["no_reply"] += 1
+
+
+def _pair(chosen: Sequences, rejected: Sequences | None, reader: Reader) -> Iterator[Sequences]:
+    """The two sequences of a preference pair, or nothing if it has to be skipped."""
+    if rejected is None:
+        raise _not_a_pair(reader)
+    if not (chosen and rejected):
+        reader.counts["no_reply"] += 1
+    elif len(chosen) + len(rejected) > 2:
+        reader.counts["not_one_sequence"] += 1
+    elif chosen == rejected:
+        reader.counts["tied"] += 1
+    else:
+        yield [*chosen, *rejected]
+
+
+def _not_a_pair(reader: Reader) -> SlmError:
+    return SlmError(
+        f'{reader.where} is not a preference pair. For DPO, write each row as {{"prompt": ..., '
+        '"chosen": ..., "rejected": ...}. To train on good replies alone, use slm train chat.'
+    )
 
 
 def _lines(documents: Iterable[Document], reader: Reader, tokenizer: Tokenizer) -> Iterator[Sequences]:

@@ -19,12 +19,28 @@ MAX_HELD_OUT_SEQUENCES = 500
 _TOO_LITTLE = "Give more data or lower model.block_size"
 
 
+CUT, SKIPPED = "cut to the context", "skipped with the whole reply past the context"
+
+
+class Packing(NamedTuple):
+    """How sequences become windows."""
+
+    block_size: int
+    """Conversations are packed into windows of this many tokens."""
+    max_length: int
+    """A longer conversation is cut. Up to here, one that exceeds the block size has a window of its own."""
+    as_pairs: bool = False
+    """Whether each window is one preference pair."""
+
+
 class Part(NamedTuple):
     train: Windows
     val: Windows | None
     held_out: Corpus | None
     """The tokens behind `val`."""
     remarks: list[str]
+    too_long: int = 0
+    """How many conversations lost some or all of a reply."""
 
 
 def check_held_out_size(
@@ -57,7 +73,7 @@ def text_part(
         )
     remarks = [f"{short_count(copies)} tokens left out, as copies of held-out text"] if copies else []
     windows = training_windows(source, train, whole.is_complete, block_size)
-    return Part(windows, validation_windows(held_out, block_size), held_out, remarks)
+    return Part(windows, validation_windows(held_out, Packing(block_size, block_size)), held_out, remarks)
 
 
 def training_windows(source: Source, corpus: Corpus, is_complete: bool, block_size: int) -> Windows:
@@ -73,68 +89,79 @@ def training_windows(source: Source, corpus: Corpus, is_complete: bool, block_si
 
 
 def sequence_part(
-    source: Source, corpus: Corpus, chosen: Int64s, held_out: Corpus | None, copies: int, block_size: int
+    source: Source, corpus: Corpus, chosen: Int64s, held_out: Corpus | None, copies: int, packing: Packing
 ) -> Part:
     """`chosen` are the sequences that train. They are packed a group at a time, which keeps that linear."""
     numbers = corpus.conversation_numbers
     _check_not_emptied(source, copies, int(numbers[-1]) + 1)
     losses: Counter[str] = Counter()
     group_starts = np.searchsorted(numbers[chosen], range(SEQUENCE_GROUP, numbers[-1] + 1, SEQUENCE_GROUP))
-    groups = [
-        sequence_spans(corpus, members, block_size, losses) for members in np.split(chosen, group_starts)
-    ]
-    train = SequenceWindows(corpus, [window for group in groups for window in group], block_size)
+    groups = [sequence_spans(corpus, members, packing, losses) for members in np.split(chosen, group_starts)]
+    train = SequenceWindows(corpus, [window for group in groups for window in group], packing.block_size)
     if not len(train):
-        cause = f"no reply starts within {block_size:,} tokens. Raise model.block_size or shorten the rows"
+        limit = packing.max_length
+        cause = f"no reply starts within {limit:,} tokens. Raise model.block_size or shorten the rows"
         raise SlmError(
             f"In {source}, {cause if corpus.is_chat else 'no line has two words. Give other data'}."
         )
     if source.is_stream:
         train.group_ends = list(accumulate(map(len, groups)))
-    val = validation_windows(held_out, block_size, losses)
+    val = validation_windows(held_out, packing, losses)
     losses["left out, as copies of held-out ones"] = copies
-    return Part(train, val, held_out if val else None, [f"{n:,} {what}" for what, n in losses.items() if n])
+    remarks = [f"{count:,} {what}" for what, count in losses.items() if count]
+    return Part(train, val, held_out if val else None, remarks, losses[CUT] + losses[SKIPPED])
 
 
 def validation_windows(
-    corpus: Corpus | None, block_size: int, losses: Counter[str] | None = None
+    corpus: Corpus | None, packing: Packing, losses: Counter[str] | None = None
 ) -> Windows | None:
     """None if there is nothing to score."""
     if corpus is None:
         return None
     windows: Windows
     if corpus.ends is None:
-        windows = TextWindows(corpus, 0, len(corpus), block_size)
+        windows = TextWindows(corpus, 0, len(corpus), packing.block_size)
     else:
         spans = sequence_spans(
-            corpus, np.arange(len(corpus.ends)), block_size, Counter() if losses is None else losses
+            corpus, np.arange(len(corpus.ends)), packing, Counter() if losses is None else losses
         )
-        windows = SequenceWindows(corpus, spans, block_size)
+        windows = SequenceWindows(corpus, spans, packing.block_size)
     return windows if len(windows) else None
 
 
-def sequence_spans(corpus: Corpus, chosen: Int64s, block_size: int, losses: Counter[str]) -> list[list[Span]]:
+def sequence_spans(
+    corpus: Corpus, chosen: Int64s, packing: Packing, losses: Counter[str]
+) -> list[list[Span]]:
     """Conversations are cut to the context and packed. Each line of words has windows of its own."""
     assert corpus.ends is not None and corpus.targets is not None
     starts = np.where(chosen > 0, corpus.ends[chosen - 1], 0)
     spans = list(zip(starts.tolist(), (corpus.ends[chosen] - starts - 1).tolist(), strict=True))
+    block_size = packing.block_size
     if not corpus.is_chat:
         return [
             [(start + at, min(block_size, length - at))]
             for start, length in spans
             for at in range(0, length, block_size)
         ]
-    kept = []
-    for start, length in spans:
-        if length > block_size:
-            replies = np.flatnonzero(corpus.targets[start + 1 :][:block_size])
-            losses[
-                "cut to the context" if len(replies) else "skipped with the whole reply past the context"
-            ] += 1
-            length = int(replies[-1]) + 1 if len(replies) else 0
-        if length:
-            kept.append((start, length))
-    return pack(kept, block_size)
+    size, kept = 2 if packing.as_pairs else 1, []
+    for first in range(0, len(spans), size):
+        whole = spans[first : first + size]
+        cut = [_cut(span, corpus.targets, packing.max_length) for span in whole]
+        has_replies = all(length for _, length in cut)
+        if cut != whole:
+            losses[CUT if has_replies else SKIPPED] += 1
+        if has_replies:
+            kept.append(cut)
+    return kept if packing.as_pairs else pack([span for (span,) in kept], block_size)
+
+
+def _cut(span: Span, is_target: np.ndarray, max_length: int) -> Span:
+    """Up to its last target within `max_length`. Its length is 0 if it has none there."""
+    start, length = span
+    if length <= max_length:
+        return span
+    replies = np.flatnonzero(is_target[start + 1 :][:max_length])
+    return start, int(replies[-1]) + 1 if len(replies) else 0
 
 
 def _check_not_emptied(source: Source, copies: int, total: int) -> None:

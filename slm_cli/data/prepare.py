@@ -57,6 +57,8 @@ def prepare(
 
     The corpus of conversations has the tokenizer with the chat template that was used.
     """
+    if source.as_pairs and (source.is_prepared or source.is_token_files):
+        raise SlmError(f"{source} holds tokens, without rejected replies. Give DPO the rows themselves.")
     if source.is_prepared:
         if out:
             raise UsageError(f"{source} is already prepared. Train on it as it is, with --data {source}.")
@@ -129,6 +131,8 @@ def _key(source: Source, tokenizer: Tokenizer, progress: Progress) -> str:
         return version1_key(source, tokenizer, progress)
     content = [part.fingerprint(progress) for part in (source, source.validation) if part]
     settings = tokenizer.describe() | {"chat_template": template_of(tokenizer)}
+    if source.as_pairs:
+        content.append("pairs")
     return hash_values(FORMAT_VERSION, source.version, content, settings)
 
 

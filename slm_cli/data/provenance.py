@@ -17,6 +17,7 @@ from slm_cli.text.tokenizer import Tokenizer
 FILE_NAME = ".slm-sources.json"
 VERSION = 1
 
+_READING_FIELDS = ("text_field", "encoding", "version", "exclude", "as_pairs")
 _MAX_DIGESTS = 1000  # in a checkpoint
 _MAX_FILES_NAMED = 20
 
@@ -29,7 +30,7 @@ def write_provenance(run_folder: Path, data: TrainingData) -> None:
         "directory": str(Path.cwd()),
         "sources": [str(source) for source in spec.sources],
         "val_source": spec.val_source and str(spec.val_source),
-        "reading": {name: getattr(first, name) for name in ("text_field", "encoding", "version", "exclude")},
+        "reading": {name: getattr(first, name) for name in _READING_FIELDS},
         "sample": first.sample,
         "val_fraction": spec.val_fraction,
         "weights": spec.weights,
@@ -85,7 +86,10 @@ def held_out_corpora(
         )
     if not data.is_held_out:
         raise SlmError(f"{run_folder} held nothing out of its data. Give other text to score with --data.")
-    return [each.corpus for each in data.validation if each.corpus]
+    corpora = [each.corpus for each in data.validation if each.corpus]
+    if spec.sources[0].as_pairs:  # a low loss on rejected replies would be no merit
+        corpora = [corpus.pick(range(0, len(corpus.conversation_numbers), 2)) for corpus in corpora]
+    return corpora
 
 
 def content_digests(source: Source, corpus: Corpus) -> list[str]:

@@ -66,6 +66,8 @@ class Source:
     reserved: frozenset[Path] = frozenset()
     """Files that validate the run, and so are not read here. Their paths are resolved."""
     sample: Sample | None = None
+    as_pairs: bool = False
+    """Whether each row is a preference pair, to be read as two sequences: chosen, then rejected."""
 
     def __post_init__(self) -> None:
         if not str(self).strip():

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from slm_cli.data.corpus import Corpus
 from slm_cli.data.encoding import SEQUENCE_GROUP
 from slm_cli.data.held_out import Wanted, split_sequences, split_texts
 from slm_cli.data.parts import (
     MAX_HELD_OUT_SEQUENCES,
     MAX_HELD_OUT_TOKENS,
+    Packing,
     Part,
     check_held_out_size,
     sequence_part,
@@ -29,6 +32,7 @@ __all__ = ["Batch", "DataSpec", "TrainingData", "Windows", "training_data"]
 
 _LEAST_HELD_OUT_TOKENS = 4096  # of a small corpus, if that is no more than a tenth
 _QUOTA_SCALE = 10**6
+_LEAST_FITTED_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,10 @@ class TrainingData:
     corpora: list[Corpus]
     """Each source's tokens, before the split."""
     block_size: int
+    max_length: int
+    """Conversations are whole up to this length."""
+    too_long: int
+    """How many are longer, and so lose some or all of a reply."""
     max_tokens: int | None
     decisions: dict[str, Any]
     """What was settled from the first budget. A resume passes it back, and so keeps its split and mixture."""
@@ -105,13 +113,22 @@ def training_data(
     block_size: int,
     *,
     max_tokens: int | None = None,
+    max_length: int | None = None,
     decisions: dict[str, Any] | None = None,
     progress: Progress = silent,
 ) -> TrainingData:
-    """`max_tokens` is the run's budget: a stream is read no further, but files are always read whole."""
+    """`max_tokens` is the run's budget: a stream is read no further, but files are always read whole.
+
+    With `max_length`, conversations stay whole up to that length, and if there is nothing else, their
+    lengths decide the block size.
+    """
     decisions = dict(decisions or {})
     budgets = [max_tokens and math.ceil(max_tokens * share) for share in _most_shares(spec)]
-    needed = [_tokens_to_read(*pair, block_size) for pair in zip(spec.sources, budgets, strict=True)]
+    # How far a stream is read must not depend on the block size that it then decides.
+    requested_block_size = decisions.get("requested_block_size", block_size)
+    needed = [
+        _tokens_to_read(*pair, requested_block_size) for pair in zip(spec.sources, budgets, strict=True)
+    ]
     corpora = [
         prepare(source, tokenizer, max_tokens=tokens, progress=progress)
         for source, tokens in zip(spec.sources, needed, strict=True)
@@ -125,7 +142,12 @@ def training_data(
         # The cache may hold more of a stream than this budget needs, which must make no difference.
         corpora = [_as_if_read_to(*pair) for pair in zip(corpora, needed, strict=True)]
         decisions.setdefault("extents", [None if corpus.is_complete else len(corpus) for corpus in corpora])
-        is_disjoint, parts = _split(spec, corpora, given, block_size, decisions["extents"])
+        if max_length:
+            decisions |= {"max_length": max_length, "requested_block_size": block_size}
+            if all(corpus.is_chat for corpus in corpora):
+                block_size = min(_fitted_block_size(corpora, spec.sources[0].as_pairs), max_length)
+        packing = Packing(block_size, decisions.get("max_length", block_size), spec.sources[0].as_pairs)
+        is_disjoint, parts = _split(spec, corpora, given, packing, decisions["extents"])
 
     if len(parts) == 1:
         train, shares = parts[0].train, [1.0]
@@ -147,9 +169,19 @@ def training_data(
         spec=spec,
         corpora=corpora,
         block_size=block_size,
+        max_length=decisions.get("max_length", block_size),
+        too_long=sum(part.too_long for part in parts),
         max_tokens=max_tokens,
         decisions=decisions,
     )
+
+
+def _fitted_block_size(corpora: list[Corpus], as_pairs: bool) -> int:
+    """A power of two that holds nine conversations or pairs in ten. Short windows allow small batches."""
+    step = 2 if as_pairs else 1
+    ends = [corpus.ends[step - 1 :: step] for corpus in corpora if corpus.ends is not None]
+    usual = np.percentile(np.concatenate([np.diff(each, prepend=0) for each in ends]), 90)
+    return max(2 ** math.ceil(math.log2(usual)), 1 if as_pairs else _LEAST_FITTED_BLOCK)
 
 
 def _most_shares(spec: DataSpec) -> list[float]:
@@ -189,9 +221,10 @@ def _given_validation(
 
 
 def _split(
-    spec: DataSpec, corpora: list[Corpus], given: Corpus | None, block_size: int, extents: list[int | None]
+    spec: DataSpec, corpora: list[Corpus], given: Corpus | None, packing: Packing, extents: list[int | None]
 ) -> tuple[bool, list[Part]]:
     """Whether the validation data is unlike the training data, and each source's windows."""
+    block_size = packing.block_size
     # data.val_source validates the whole run. It is listed with the first source.
     named = [given, *[None] * (len(corpora) - 1)] if given else [corpus.held_out for corpus in corpora]
     wanted = [
@@ -210,7 +243,7 @@ def _split(
             sequences = split_sequences(*group)
             for index, chosen, held_out, copies in zip(members, *sequences, strict=True):
                 source, held_out = spec.sources[index], named[index] or held_out
-                parts[index] = sequence_part(source, corpora[index], chosen, held_out, copies, block_size)
+                parts[index] = sequence_part(source, corpora[index], chosen, held_out, copies, packing)
         else:
             texts = split_texts(*group)
             is_disjoint = texts.is_disjoint

@@ -21,7 +21,7 @@ STREAM_GROUP = 2048
 
 
 class Batch(NamedTuple):
-    """Arrays of shape [windows, block_size]."""
+    """Arrays of shape [windows, block_size], or wider if one of the windows is."""
 
     inputs: Int64s
     targets: Int64s
@@ -36,6 +36,11 @@ class Windows(ABC):
     group_ends: Sequence[int] = ()
     """If set, the first epoch shuffles only within these groups, so that reading more of a stream later
     changes nothing that was already drawn."""
+
+    sequences: int = 0
+    """How many conversations or lines there are. Text has none."""
+    longest: int = 0
+    """The most tokens in a window of those. One long conversation can make it more than the block size."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -91,15 +96,19 @@ class SequenceWindows(Windows):
 
     def __init__(self, corpus: Corpus, windows: list[list[Span]], block_size: int) -> None:
         self._corpus, self._windows, self._block_size = corpus, windows, block_size
-        self.tokens = sum(length for window in windows for _, length in window)
+        self._lengths = [sum(length for _, length in window) for window in windows]
+        self.tokens, self.longest = sum(self._lengths), max(self._lengths, default=0)
+        self.sequences = sum(map(len, windows))
 
     def __len__(self) -> int:
         return len(self._windows)
 
     def take(self, indices: Iterable[int]) -> Batch:
-        windows, is_target = [self._windows[index] for index in indices], self._corpus.targets
+        indices, is_target = list(indices), self._corpus.targets
         assert is_target is not None
-        inputs, documents = np.zeros((2, len(windows), self._block_size), np.int64)
+        windows = [self._windows[index] for index in indices]
+        width = max([self._block_size, *(self._lengths[index] for index in indices)])
+        inputs, documents = np.zeros((2, len(windows), width), np.int64)
         targets = np.full_like(inputs, IGNORED)
         for row, window in enumerate(windows):
             at = 0
@@ -119,6 +128,8 @@ class Mixture(Windows):
         self._parts, self._quotas = parts, quotas
         self._offsets = [0, *accumulate(map(len, parts))]
         self.tokens = sum(part.tokens for part in parts)
+        self.sequences = sum(part.sequences for part in parts)
+        self.longest = max(part.longest for part in parts)
         drawn_tokens = [quota * part.tokens / len(part) for part, quota in zip(parts, quotas, strict=True)]
         self.token_shares = [tokens / sum(drawn_tokens) for tokens in drawn_tokens]
 
@@ -144,6 +155,8 @@ class Mixture(Windows):
             part.take(indices[owners == number] - self._offsets[number])
             for number, part in enumerate(self._parts)
         ]
+        width = max(batch.inputs.shape[1] for batch in batches)
+        batches = [_widened(batch, width) for batch in batches]
         order = np.argsort(np.argsort(owners, kind="stable"))  # back from by source to as asked
         inputs = np.concatenate([batch.inputs for batch in batches])[order]
         targets = np.concatenate([batch.targets for batch in batches])[order]
@@ -154,8 +167,22 @@ class Mixture(Windows):
         return Batch(inputs, targets, np.concatenate(documents)[order])
 
 
+def _widened(batch: Batch, width: int) -> Batch:
+    """The padding has no targets and comes last, so it may join the last document."""
+    padding = ((0, 0), (0, width - batch.inputs.shape[1]))
+    if width == batch.inputs.shape[1]:
+        return batch
+    documents = None if batch.documents is None else np.pad(batch.documents, padding, "edge")
+    return Batch(
+        np.pad(batch.inputs, padding), np.pad(batch.targets, padding, constant_values=IGNORED), documents
+    )
+
+
 def pack(spans: list[Span], block_size: int) -> list[list[Span]]:
-    """Best fit, longest first: each span joins the fullest window that has room for it."""
+    """Best fit, longest first: each span joins the fullest window that has room for it.
+
+    One that is longer than `block_size` has a window to itself.
+    """
     windows: list[list[Span]] = []
     rooms: list[tuple[int, int]] = []  # (free positions, window), sorted
     for span in sorted(spans, key=lambda span: -span[1]):

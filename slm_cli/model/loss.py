@@ -10,6 +10,7 @@ from torch import Tensor
 
 from slm_cli.arch.config import IGNORED
 from slm_cli.model.device import MAX_INNER_SIZE
+from slm_cli.model.frozen import project, project_back
 
 ChunkLoss = Callable[[Tensor, Tensor, Tensor, int, bool], tuple[Tensor, Tensor | None]]
 
@@ -20,7 +21,7 @@ def chunk_loss(
     hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The loss of each row of `hidden` [N, D], and its gradient with respect to the logits."""
-    logits = hidden @ head.T
+    logits = project(hidden, head)
     logits[:, vocab_size:] = -math.inf
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
     target_logprob = logprobs.gather(1, targets)
@@ -41,8 +42,38 @@ def summed_loss(
     )
 
 
+def target_logprobs(
+    hidden: Tensor, head: Tensor, targets: Tensor, rows: int, chunk: ChunkLoss = chunk_loss
+) -> Tensor:
+    """The log-probability [N] that each row of `hidden` [N, D] gives its target, taken `rows` at a time.
+
+    Unlike `summed_loss`, it allows each row a weight of its own, and a frozen head in 16 bits.
+    """
+    rows = min(rows, MAX_INNER_SIZE.get(hidden.device.type, rows))
+    return _TargetLogprobs.apply(hidden, head, targets[:, None], rows, chunk, torch.is_grad_enabled())
+
+
+def _for_products(head: Tensor, dtype: torch.dtype) -> Tensor:
+    """In 16 bits, padded for tensor cores. A frozen head for fp32 is widened later, a slice at a time."""
+    if dtype == torch.float32:
+        return head.detach()
+    padding = -len(head) % _ALIGNMENT
+    return F.pad(head.detach().to(dtype), (0, 0, 0, padding))
+
+
+def _add_head_gradient(d_head: Tensor, d_logits: Tensor, hidden: Tensor) -> None:
+    if hidden.dtype == d_head.dtype:
+        d_head.addmm_(d_logits.T, hidden)
+    elif hidden.dtype == torch.float16:  # a sum over thousands of rows would overflow
+        d_head.add_(d_logits.T @ (hidden / max(len(hidden), 1)), alpha=len(hidden))
+    else:
+        d_head += d_logits.T @ hidden
+
+
 def _hidden_gradient(d_logits: Tensor, head: Tensor) -> Tensor:
     """`d_logits @ head`, summed over slices of the vocabulary if the device cannot take it whole."""
+    if head.dtype != d_logits.dtype:
+        return project_back(d_logits, head)
     limit = MAX_INNER_SIZE.get(head.device.type)
     if limit is None or len(head) <= limit:
         return d_logits @ head
@@ -59,10 +90,7 @@ class _HeadLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, rows: int, chunk: ChunkLoss, training: bool
     ) -> Tensor:
         vocab_size = len(head)
-        head = head.detach().to(hidden.dtype)
-        if head.dtype != torch.float32:
-            padded_size = math.ceil(vocab_size / _ALIGNMENT) * _ALIGNMENT
-            head = F.pad(head, (0, 0, 0, padded_size - vocab_size))
+        head = _for_products(head, hidden.dtype)
         valid = targets != IGNORED
         # An ignored position becomes a zero state with target 0, so it adds nothing to the head's gradient.
         hidden, targets = hidden.detach() * valid, targets * valid
@@ -73,12 +101,7 @@ class _HeadLoss(torch.autograd.Function):
             losses.append(loss)
             if d_logits is not None and d_head is not None:
                 d_hidden.append(_hidden_gradient(d_logits, head))
-                if head.dtype == d_head.dtype:
-                    d_head.addmm_(d_logits.T, chunk_hidden)
-                elif head.dtype == torch.float16:  # a sum over thousands of rows would overflow
-                    d_head.add_(d_logits.T @ (chunk_hidden / len(chunk_hidden)), alpha=len(chunk_hidden))
-                else:
-                    d_head += d_logits.T @ chunk_hidden
+                _add_head_gradient(d_head, d_logits, chunk_hidden)
         if d_head is not None:
             ctx.save_for_backward(torch.cat(d_hidden) * valid, d_head[:vocab_size])
         return (torch.cat(losses) * valid).sum()
@@ -87,3 +110,37 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_head = ctx.saved_tensors
         return d_hidden * upstream[0], d_head * upstream[0], None, None, None, None
+
+
+class _TargetLogprobs(torch.autograd.Function):
+    """A row's own gradient is taken during the forward pass. The head's needs the logits a second time."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, rows: int, chunk: ChunkLoss, training: bool
+    ) -> Tensor:
+        ctx.vocab_size, ctx.rows, ctx.chunk = len(head), rows, chunk
+        hidden, head = hidden.detach(), _for_products(head, hidden.dtype)
+        losses, d_hidden = [], []
+        for chunk_hidden, chunk_targets in zip(hidden.split(rows), targets.split(rows), strict=True):
+            loss, d_logits = chunk(chunk_hidden, head, chunk_targets, ctx.vocab_size, training)
+            losses.append(loss)
+            if d_logits is not None:
+                d_hidden.append(_hidden_gradient(d_logits, head))
+        if training:
+            ctx.save_for_backward(hidden, head, targets, torch.cat(d_hidden))
+        return -torch.cat(losses).flatten()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, head, targets, d_hidden = ctx.saved_tensors
+        weights = -upstream[0][:, None]  # the saved gradients are those of the loss
+        d_head = None
+        if ctx.needs_input_grad[1]:
+            d_head = torch.zeros_like(head, dtype=torch.float32)
+            chunks = (tensor.split(ctx.rows) for tensor in (hidden, targets, weights))
+            for chunk_hidden, chunk_targets, chunk_weights in zip(*chunks, strict=True):
+                _, d_logits = ctx.chunk(chunk_hidden, head, chunk_targets, ctx.vocab_size, True)
+                _add_head_gradient(d_head, d_logits, (chunk_hidden * chunk_weights).to(hidden.dtype))
+            d_head = d_head[: ctx.vocab_size]
+        return (d_hidden * weights).to(hidden.dtype), d_head, None, None, None, None

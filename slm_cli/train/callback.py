@@ -1,5 +1,6 @@
 """What a run tells its caller, while it goes on and at its end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,17 @@ class RunEstimate:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """How a fine-tuned model, and the one that it started from, answer a prompt."""
+
+    kind: str  # where the prompt comes from
+    prompt: str
+    expected: str | None
+    before: str | None
+    after: str
+
+
+@dataclass(frozen=True)
 class TrainResult:
     step: int
     steps: int
@@ -38,6 +50,7 @@ class TrainResult:
     is_chat: bool
     trained: bool = True  # false when the run had finished before
     sample: str | None = None
+    comparisons: Sequence[Comparison] = ()  # in place of the sample, after fine-tuning
 
     @property
     def stopped(self) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from slm_cli.checkpoint.native import save_native
 from slm_cli.train.averaging import WeightAverage
+from slm_cli.train.baseline import Baseline
 from slm_cli.train.folder import RUN_VERSION, RunFolder
 from slm_cli.train.plan import Plan
 from slm_cli.train.step import TrainStep
@@ -62,7 +63,10 @@ class Checkpointer:
     On a CPU there is no idle core to gain, so they are written at once from where they lie.
     """
 
-    def __init__(self, folder: RunFolder, plan: Plan, is_compiled: bool, background: bool) -> None:
+    def __init__(
+        self, folder: RunFolder, plan: Plan, baseline: Baseline, is_compiled: bool, background: bool
+    ) -> None:
+        self._baseline_info, self._baseline_state = baseline.info(), baseline.state_dict()
         self._folder, self._plan, self._is_compiled = folder, plan, is_compiled
         self._writer = ThreadPoolExecutor(1) if background else None
         self._writing: Future[None] | None = None
@@ -84,14 +88,16 @@ class Checkpointer:
             **state.to_stored(),
             "micro_batch": train_step.micro_batch_size,
             "compiled": self._is_compiled,
+            "flat": train_step.is_flat,
             "device": train_step.world.device.type,
             "ranks": train_step.world.size,
             **self._plan.record,
+            **self._baseline_info,
         }
         write = partial(
             save_native, config=self._plan.config, tokenizer=self._plan.data.tokenizer, step=state.step
         )
-        weights = self._on_host(dict(train_step.model.named_parameters()))
+        weights = self._on_host(train_step.optimizer.parameters)
         averages = self._on_host(average.state_dict()) if average else {}
         jobs = []
         if best:
@@ -101,7 +107,7 @@ class Checkpointer:
                 best_info = info | {"val_loss": state.best_val_loss, "is_average": True}
             jobs.append(partial(self._folder.save_best, partial(write, weights=best_weights, info=best_info)))
         if as_latest:
-            resume_state = self._on_host(train_step.optimizer.state_dict()) | averages
+            resume_state = self._on_host(train_step.optimizer.state_dict()) | averages | self._baseline_state
             jobs.append(
                 partial(
                     self._folder.save_latest, partial(write, weights=weights, info=info, state=resume_state)

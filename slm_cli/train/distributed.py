@@ -72,11 +72,15 @@ class World:
     def barrier(self) -> None:
         self.all_reduce_max(0)
 
-    def broadcast(self, value: T) -> T:
-        """The main rank's `value`."""
+    def gather_objects(self, value: T) -> list[T]:
+        """Every rank's `value`."""
+        return [self.broadcast(value, source) for source in range(self.size)]
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The `value` of one rank, by default the main one."""
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, device=torch.device("cpu"))
+            dist.broadcast_object_list(box, source, device=torch.device("cpu"))
         return box[0]
 
 

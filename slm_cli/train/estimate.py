@@ -13,6 +13,7 @@ from slm_cli.train import hardware as hw
 from slm_cli.train import memory
 from slm_cli.train.callback import RunEstimate
 from slm_cli.train.execution import Execution
+from slm_cli.train.finetuning import Pretrained
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.hyperparameters import Hyperparameters, choose_context, choose_hyperparameters
 from slm_cli.train.initial import initial_model, planned_vocab_size
@@ -29,13 +30,20 @@ def dry_run(recipe: Recipe, device: str, ranks: int, progress: Progress) -> RunE
     hardware = hw.find_hardware(pick_device(device), recipe.train.precision)
     saved = RunFolder(recipe.out).last_save()
     if not any(location.startswith("hf:") for location in recipe.data.source):
-        return estimate_plan(make_plan(recipe, hardware, ranks, saved, progress)[0], hardware, ranks)
+        plan, _ = make_plan(recipe, hardware, ranks, saved, progress)
+        return estimate_plan(plan, hw.for_model(hardware, plan.config, recipe.train.precision), ranks)
     recipe, auto = resolve_auto(recipe, hardware, ranks, saved.info if saved else {})
+    pretrained = None
     if saved or recipe.train.init_from:
-        config = initial_model(recipe, data_spec(recipe).sources, saved, progress).config
+        model = initial_model(recipe, data_spec(recipe).sources, saved, progress)
+        config = model.config
+        if model.weights and recipe.train.init_from:
+            pretrained = Pretrained.of(config, model.weights, model.tokenizer)
     else:
         config = recipe.model_config(planned_vocab_size(recipe))
-    return replace(estimate_recipe(recipe, config, hardware, ranks), reason=auto.reason if auto else None)
+    hardware = hw.for_model(hardware, config, recipe.train.precision)
+    estimate = estimate_recipe(recipe, config, hardware, ranks, pretrained)
+    return replace(estimate, reason=auto.reason if auto else None)
 
 
 def warn_if_long(run: RunEstimate) -> None:
@@ -66,10 +74,20 @@ def estimate_plan(
     )
 
 
-def estimate_recipe(recipe: Recipe, config: ModelConfig, hardware: hw.Hardware, ranks: int) -> RunEstimate:
+def estimate_recipe(
+    recipe: Recipe,
+    config: ModelConfig,
+    hardware: hw.Hardware,
+    ranks: int,
+    pretrained: Pretrained | None = None,
+) -> RunEstimate:
     """As far as the recipe says without its data. A budget in epochs has no steps yet."""
     hparams = choose_hyperparameters(
-        predict_budget(recipe, config, hardware, ranks), config, choose_context(recipe, config)
+        predict_budget(recipe, config, hardware, ranks),
+        config,
+        choose_context(recipe, config),
+        None,
+        pretrained,
     )
     return _estimate(recipe, config, hparams, hardware, ranks)
 

@@ -24,12 +24,18 @@ class Execution(NamedTuple):
     micro_batch: int
     is_compiled: bool
     is_graphed: bool
+    is_flat: bool = False
+    """Whether batches run as prefix trees (`flat.py`)."""
+    checkpoints_activations: bool = False
 
     @property
     def features(self) -> list[str]:
-        return [
-            name for name, is_on in (("compiled", self.is_compiled), ("CUDA graph", self.is_graphed)) if is_on
-        ]
+        features = {
+            "compiled": self.is_compiled,
+            "CUDA graph": self.is_graphed,
+            "activation checkpointing": self.checkpoints_activations,
+        }
+        return [name for name, is_on in features.items() if is_on]
 
 
 def choose_execution(
@@ -49,6 +55,14 @@ def choose_execution(
     micro_batch = memory.balanced_micro_batch(rows, micro_batch)
     passes = hparams.steps * math.ceil(rows / micro_batch)
     tokens = micro_batch * hparams.context
+
+    if _runs_flat(plan, hardware, last_save):
+        if settings.compile is True:
+            log.warning("train.compile does not apply: this run's steps differ in shape.")
+        # One conversation cannot be split between passes, however long it is.
+        least_memory = memory.estimate_memory(config, settings, hardware, plan.longest_window)
+        checkpoints = settings.activation_checkpointing or least_memory > memory.room(hardware)
+        return Execution(micro_batch, False, False, is_flat=True, checkpoints_activations=checkpoints)
 
     is_graphed = False
     if hardware.device.type == "cuda":
@@ -72,7 +86,16 @@ def choose_execution(
         repays_compiling = before["compiled"]
     wants_compiling = repays_compiling if settings.compile == "auto" else settings.compile
     is_compiled = wants_compiling and _can_compile(hardware, is_required=settings.compile is True)
-    return Execution(micro_batch, is_compiled, is_graphed)
+    return Execution(micro_batch, is_compiled, is_graphed, False, settings.activation_checkpointing)
+
+
+def _runs_flat(plan: Plan, hardware: hw.Hardware, last_save: Mapping[str, Any] | None) -> bool:
+    """A CPU is bound by arithmetic, which prefix trees save. A GPU gains more from fixed shapes."""
+    if plan.hparams.task == "dpo" or plan.longest_window > plan.hparams.context:
+        return True
+    if hardware.device.type != "cpu" or not plan.data.is_chat or plan.recipe.train.compile is True:
+        return False
+    return not last_save or last_save.get("flat", False) or last_save.get("device", "cpu") != "cpu"
 
 
 def _can_compile(hardware: hw.Hardware, is_required: bool) -> bool:

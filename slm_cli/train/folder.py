@@ -9,14 +9,19 @@ from pathlib import Path
 
 import filelock
 
+from slm_cli.checkpoint.adapters.runs import BASE_FILE
 from slm_cli.checkpoint.native import Checkpoint, DamagedCheckpoint, load_native, save_native
 from slm_cli.errors import SlmError
 from slm_cli.files import clear_partials
 
 log = logging.getLogger(__name__)
 
-RUN_VERSION = 2
-"""Version 2 adds `reading_version`, `data_decisions` and `trained_on` to a save's info."""
+RUN_VERSION = 3
+"""Version 2 adds `reading_version`, `data_decisions` and `trained_on` to a save's info.
+
+Version 3 adds LoRA, whose saves hold only adapters; DPO; and to a fine-tuning run's state, what it has
+learnt of its starting model (`Baseline`).
+"""
 
 # Windows refuses to rename, replace or remove a file that any process has open or memory-mapped.
 _MAPPING_LOCKS_FILES = os.name == "nt"
@@ -30,9 +35,18 @@ class RunFolder:
         self.incoming = path / "incoming.safetensors"  # a finished save that is not yet `latest`
         self.latest = path / "latest.safetensors"
         self.previous = path / "previous.safetensors"
+        self.base = path / BASE_FILE  # of a LoRA run
         self.metrics = path / "metrics.jsonl"
         self._mark = path / ".slm-run"  # files of these names are ours; it is empty until the first save
-        self._files = (self.best, self.incoming_best, self.incoming, self.latest, self.previous, self.metrics)
+        self._files = (
+            self.best,
+            self.incoming_best,
+            self.incoming,
+            self.latest,
+            self.previous,
+            self.metrics,
+            self.base,
+        )
         self._damaged: list[Path] = []
 
     @contextmanager
@@ -70,7 +84,7 @@ class RunFolder:
                 return self._load(path)
             except DamagedCheckpoint:
                 self._damaged.append(path)
-        present = [path.name for path in self._files if path.exists()]
+        present = [path.relative_to(self.path) for path in self._files if path.exists()]
         if present and not self._mark.exists():
             raise SlmError(
                 f"{self.path} already holds {present[0]}, but no run to resume. Choose another --out."
@@ -123,7 +137,7 @@ class RunFolder:
         if not has_best:
             self.save_best(
                 lambda path: save_native(
-                    path, saved.config, saved.weights, saved.tokenizer, step=saved.step, info=saved.info
+                    path, saved.config, saved.tensors, saved.tokenizer, step=saved.step, info=saved.info
                 )
             )
 

@@ -36,7 +36,7 @@ class GraphedStep(TrainStep):
             self._capture(batch)
         if self._replay is None:
             return super().__call__(step, batch, max_loss)
-        for static, fresh in zip(self._micro_batches, self.micro_batches(batch), strict=True):
+        for static, fresh in zip(self._micro_batches, self.dense_batches(batch), strict=True):
             for target, source in zip(static, fresh, strict=True):
                 if target is not None and source is not None:
                     target.copy_(source)
@@ -55,7 +55,7 @@ class GraphedStep(TrainStep):
         try:
             self._micro_batches = [
                 MicroBatch._make(tensor if tensor is None else tensor.clone() for tensor in micro_batch)
-                for micro_batch in self.micro_batches(batch)
+                for micro_batch in self.dense_batches(batch)
             ]
             self._scalars = torch.empty(4, device=self.world.device)
             # No loss is below -inf, so the warm-up steps are skipped ones, and change no weight or moment.

@@ -1,5 +1,6 @@
 """The training device: its precision, speed and memory."""
 
+import logging
 import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import tensor_table
 from slm_cli.machine import usable_memory
 from slm_cli.model.device import has_fast_bf16
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -62,6 +65,17 @@ def find_hardware(device: torch.device, precision: str) -> Hardware:
         if listed and precision != "fp32":
             return Hardware(device, precision, listed)
     return Hardware(device, precision, _measure_matmul(device, DTYPES[precision]))
+
+
+def for_model(hardware: Hardware, config: ModelConfig, precision: str) -> Hardware:
+    """`hardware`, unless the model is one that bf16 would ruin. `precision` is the recipe's."""
+    if not config.needs_fp32 or hardware.precision == "fp32":
+        return hardware
+    if precision == "auto":
+        return find_hardware(hardware.device, "fp32")
+    if precision == "bf16":
+        log.warning("Models of this family lose much of their accuracy in bf16. Remove train.precision.")
+    return hardware
 
 
 def restoring_generators(device: torch.device) -> AbstractContextManager[None]:

@@ -5,15 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from slm_cli.arch.adapters import Lora
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import Role
 from slm_cli.data.training import TrainingData
 from slm_cli.recipe import Recipe, TrainSection
 from slm_cli.settings import ConfigError
+from slm_cli.train import finetuning
+from slm_cli.train.finetuning import Pretrained, conversations_per_window, uses_finetuning_defaults
 from slm_cli.train.regularisation import Regularisation, choose_regularisation
 
 _FINE_TUNING_CONTEXT = 1024
 _MAX_BATCH_TOKENS = 1 << 19
+_LEAST_VALIDATION_PAIRS = 128
+_LORA_ALPHA, _DPO_BETA = 32.0, 0.1
 _LR_MULTIPLIERS = {"embedding": 2.0, "normed_embedding": 60.0, "ngram_table": 4.0, "qkv_table": 20.0}
 
 # Each field's key in a saved run. The keys are the stored format, and never change.
@@ -35,6 +40,11 @@ _STORED_KEYS = {
     "dropout": "dropout",
     "average": "average",
     "minutes": "minutes",
+    "task": "task",
+    "beta": "beta",
+    "lora_rank": "lora_rank",
+    "lora_alpha": "lora_alpha",
+    "rehearsal": "rehearsal",
 }
 
 
@@ -60,6 +70,12 @@ class Hyperparameters:
     dropout: float = 0.0
     average: float = 0.0  # the span of the weights' moving average, as a fraction of the run
     minutes: float | None = None  # the budget that gave `steps`, if it was one of time
+    # Version-2 runs lack these too.
+    task: str = "sft"
+    beta: float = 0.0
+    lora_rank: int = 0
+    lora_alpha: float = 0.0
+    rehearsal: float = 0.0  # the share of the windows that are everyday conversations
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
@@ -71,6 +87,10 @@ class Hyperparameters:
     @property
     def batch_tokens(self) -> int:
         return self.batch_size * self.context
+
+    @property
+    def lora(self) -> Lora | None:
+        return Lora(self.lora_rank, self.lora_alpha) if self.lora_rank else None
 
     def lr_at(self, step: int) -> float:
         """Warm-up, stable, decay, for step 1, 2, ... `steps`. It is never zero, which would waste a step."""
@@ -103,7 +123,7 @@ class Hyperparameters:
 
 
 def choose_context(recipe: Recipe, config: ModelConfig) -> int:
-    """The length of the sequences trained on."""
+    """The length of the sequences trained on, unless `max_conversation_length` leaves that to the data."""
     train = recipe.train
     if train.context and train.context > config.block_size:
         raise ConfigError(f"train.context must be at most the model's block_size, {config.block_size}.")
@@ -111,15 +131,25 @@ def choose_context(recipe: Recipe, config: ModelConfig) -> int:
     return train.context or min(longest, config.block_size)
 
 
-def choose_batch_size(train: TrainSection, config: ModelConfig, context: int, epoch_tokens: int = 0) -> int:
+def max_conversation_length(recipe: Recipe, config: ModelConfig) -> int | None:
+    """In fine-tuning, conversations stay whole as far as the model reaches. None if the context was given."""
+    train = recipe.train
+    return config.block_size if train.init_from and not train.context else None
+
+
+def choose_batch_size(
+    train: TrainSection, config: ModelConfig, context: int, data: TrainingData | None = None
+) -> int:
     """Sequences in a step, a power of two. The best batch grows with the square root of the budget."""
     if train.batch_tokens:
         return max(1, train.batch_tokens // context)
-    tokens = train.tokens or (train.epochs or 1) * epoch_tokens
+    tokens = train.tokens or (train.epochs or 1) * (len(data.train) * context if data else 0)
     # With tokens = steps × batch, a batch of 2 √tokens is one of 4 × steps.
     wanted = 4 * train.steps if train.steps else _batch_factor(tokens) * math.sqrt(tokens)
     # One Muon update costs about as much as a few times the width in tokens.
     least = 1024 if train.init_from else max(1024, 8 * config.n_embd)
+    if data and uses_finetuning_defaults(train, data):
+        least = max(finetuning.LEAST_BATCH_TOKENS, finetuning.least_batch_size(train, data) * context)
     batch_tokens = min(max(wanted, least), _MAX_BATCH_TOKENS)
     return 2 ** max(0, round(math.log2(batch_tokens / context)))
 
@@ -129,11 +159,11 @@ def _batch_factor(tokens: float) -> float:
     return min(max(2 * (tokens / 4e6) ** 0.3, 2), 4)
 
 
-def count_steps(train: TrainSection, batch_size: int, context: int, windows: int) -> int:
-    """With no budget given, one epoch of `windows`."""
+def count_steps(train: TrainSection, batch_size: int, context: int, windows: int, rehearsal: float) -> int:
+    """With no budget given, one epoch of `windows`. Rehearsal comes on top of a budget in epochs."""
     if train.tokens:
         return math.ceil(train.tokens / (batch_size * context))
-    return train.steps or math.ceil((train.epochs or 1) * windows / batch_size)
+    return train.steps or math.ceil((train.epochs or 1) * windows / (1 - rehearsal) / batch_size)
 
 
 def validation_interval(train: TrainSection, steps: int) -> int:
@@ -142,24 +172,39 @@ def validation_interval(train: TrainSection, steps: int) -> int:
 
 
 def choose_hyperparameters(
-    recipe: Recipe, config: ModelConfig, context: int, data: TrainingData | None = None
+    recipe: Recipe,
+    config: ModelConfig,
+    context: int,
+    data: TrainingData | None = None,
+    pretrained: Pretrained | None = None,
 ) -> Hyperparameters:
     """Without `data`, as for one epoch. A budget in epochs then has no steps."""
     train, windows = recipe.train, len(data.train) if data else 0
-    batch_size = choose_batch_size(train, config, context, windows * context)
-    steps = count_steps(train, batch_size, context, windows)
-    lr = train.lr or _choose_lr(train, config, steps)
-    eval_tokens = train.eval_tokens or min(max(steps * batch_size * context // 100, 4096), 1 << 22)
+    batch_size = choose_batch_size(train, config, context, data)
+    draws = count_steps(train, batch_size, context, windows, 0) * batch_size
+    conversations = draws * conversations_per_window(data.train, context) if data else draws
+    rehearsal = finetuning.choose_rehearsal(train, pretrained, conversations)
+    steps = count_steps(train, batch_size, context, windows, rehearsal)
+    if pretrained and uses_finetuning_defaults(train, data):
+        optimizer = "adamw" if train.optimizer == "auto" else train.optimizer
+        lr = train.lr or finetuning.choose_rate(train, config, pretrained)
+    else:
+        optimizer = "muon" if train.optimizer == "auto" else train.optimizer
+        lr = train.lr or _choose_lr(train, optimizer, config, steps)
+    least_eval_tokens = _LEAST_VALIDATION_PAIRS * context if train.task == "dpo" else 4096
+    eval_tokens = train.eval_tokens or min(
+        max(steps * batch_size * context // 100, least_eval_tokens), 1 << 22
+    )
     # Pretrained weights must not be decayed away, and a run that holds nothing out means to memorise.
     auto = Regularisation()
     if data and data.is_held_out and not train.init_from:
         epochs = steps * batch_size / windows
-        auto = choose_regularisation(config, data.train.tokens, epochs, train.optimizer, lr, steps)
+        auto = choose_regularisation(config, data.train.tokens, epochs, optimizer, lr, steps)
     return Hyperparameters(
         steps=steps,
         batch_size=batch_size,
         context=context,
-        optimizer=train.optimizer,
+        optimizer=optimizer,
         lr=lr,
         weight_decay=auto.weight_decay if train.weight_decay == "auto" else train.weight_decay,
         embedding_decay=auto.embedding_decay if train.embedding_decay == "auto" else train.embedding_decay,
@@ -173,13 +218,18 @@ def choose_hyperparameters(
         eval_sequences=math.ceil(eval_tokens / context),
         seed=train.seed,
         minutes=train.minutes,
+        task=train.task,
+        beta=(train.beta or _DPO_BETA) if train.task == "dpo" else 0.0,
+        lora_rank=train.lora_rank,
+        lora_alpha=(train.lora_alpha or _LORA_ALPHA) if train.lora_rank else 0.0,
+        rehearsal=rehearsal,
     )
 
 
-def _choose_lr(train: TrainSection, config: ModelConfig, steps: int) -> float:
+def _choose_lr(train: TrainSection, optimizer: str, config: ModelConfig, steps: int) -> float:
     """Wider models and longer runs want less. The powers are fitted to sweeps (docs/performance.md)."""
     width = max(config.n_embd, 64)
-    if train.optimizer == "muon":
+    if optimizer == "muon":
         reference_lr, reference_width, reference_steps = 0.0055, 512, 400
         lr = reference_lr * (reference_width / width) ** 0.5 * min(1, reference_steps / max(steps, 1)) ** 0.2
     else:

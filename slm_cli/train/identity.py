@@ -8,7 +8,7 @@ from slm_cli.checkpoint.native import Checkpoint
 from slm_cli.data.sources import hash_values
 from slm_cli.errors import SlmError
 from slm_cli.files import user_path
-from slm_cli.recipe import Recipe
+from slm_cli.recipe import Recipe, TrainSection
 from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.train.hyperparameters import Hyperparameters
 
@@ -18,6 +18,7 @@ Identity = dict[str, Any]
 _DEFINING = (
     "batch_tokens", "context", "optimizer", "lr", "weight_decay", "grad_clip", "warmup_steps", "schedule",
     "decay_fraction", "final_lr_fraction", "seed", "eval_tokens", "init_from", "embedding_decay", "average",
+    "task", "beta", "lora_rank", "lora_alpha", "rehearsal",
 )  # fmt: skip
 
 
@@ -52,6 +53,9 @@ def refuse_changes(
         defaults = {"train.weight_decay": 0.1, "model.dropout": 0.0}
         before |= {key: "auto" for key, value in defaults.items() if before[key] == value}
         before |= {"train.embedding_decay": "auto", "train.average": "auto"}
+    if saved.info["run_version"] <= 2:  # it had Muon where a run now has "auto", and none of the later keys
+        before |= {"train.optimizer": "auto"} if before["train.optimizer"] == "muon" else {}
+        before = {f"train.{key}": getattr(TrainSection(), key) for key in _DEFINING} | before
     origins = before["train.init_from"], now["train.init_from"]
     if all(origins) and len({user_path(origin).resolve() for origin in origins}) == 1:
         del before["train.init_from"]  # another spelling of the same path

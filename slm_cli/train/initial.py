@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.checkpoint.native import Checkpoint
+from slm_cli.checkpoint.adapters.runs import stored_base
+from slm_cli.checkpoint.native import ADAPTER, Checkpoint
 from slm_cli.checkpoint.open import open_checkpoint, open_tokenizer
 from slm_cli.data.prepare import prepared_tokenizer
 from slm_cli.data.sources import Source
@@ -30,9 +31,9 @@ class InitialModel:
     config: ModelConfig
     tokenizer: Tokenizer
     weights: Mapping[str, np.ndarray] | None = None
-    """None for a model that is initialised at random."""
-    trained_on: Sequence[str] = ()
-    """Digests of the data that those weights have seen."""
+    """None for a model that is initialised at random. In a LoRA run they are always those of the base."""
+    info: Mapping[str, Any] = field(default_factory=dict)
+    """What the checkpoint of those weights records."""
 
 
 def initial_model(
@@ -48,9 +49,10 @@ def initial_model(
         refuse_changes(recipe, saved, identify(recipe, config))
         if saved.state:
             _check_tokenizer(recipe, sources, saved, progress)
-            return InitialModel(config, saved.tokenizer, saved.weights, saved.info.get("trained_on", ()))
+            weights = (stored_base(saved) if ADAPTER in saved.info else saved).weights
+            return InitialModel(config, saved.tokenizer, weights, saved.info)
     if recipe.train.init_from:
-        return _pretrained(recipe, recipe.train.init_from)
+        return pretrained_model(recipe, recipe.train.init_from)
     tokenizer = _make_tokenizer(recipe, sources, progress, is_vocab_size_exact)
     return InitialModel(recipe.model_config(tokenizer.size), tokenizer)
 
@@ -99,7 +101,7 @@ def _make_tokenizer(
     return load_tokenizer(section.implied_kind)
 
 
-def _pretrained(recipe: Recipe, location: str) -> InitialModel:
+def pretrained_model(recipe: Recipe, location: str) -> InitialModel:
     section = recipe.tokenizer
     named = section.path or (section.kind if section.kind in ("gpt2", "bytes") else None)
     is_required = bool(_overrides(recipe, "tokenizer", asdict(section)))
@@ -117,9 +119,7 @@ def _pretrained(recipe: Recipe, location: str) -> InitialModel:
         tokenizer = open_checkpoint(location, tokenizer=named, settings=settings).tokenizer
     if recipe.preset:
         log.info("The model is that of %s, not the recipe's.", location)
-    return InitialModel(
-        checkpoint.config, tokenizer, checkpoint.weights, checkpoint.info.get("trained_on", ())
-    )
+    return InitialModel(checkpoint.config, tokenizer, checkpoint.weights, checkpoint.info)
 
 
 def _overrides(recipe: Recipe, section: str, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 import torch
 
+from slm_cli.arch.adapters import count_adapter_parameters
 from slm_cli.arch.config import ModelConfig
-from slm_cli.arch.tensors import count_parameters, count_table_parameters, tensor_table
+from slm_cli.arch.tensors import GATED_ACTIVATIONS, count_parameters, count_table_parameters, tensor_table
 from slm_cli.errors import SlmError, is_out_of_memory
 from slm_cli.model.device import MAX_INNER_SIZE
 from slm_cli.numbers import short_bytes, short_count
@@ -18,7 +19,7 @@ from slm_cli.train.hardware import Hardware
 log = logging.getLogger(__name__)
 
 _MICRO_TOKENS = {"cuda": 65_536, "mps": 8192, "cpu": 1024}  # beyond these, a pass gets no faster
-_FP32_BYTES = 4
+_FP32_BYTES, _FROZEN_BYTES = 4, 2
 
 
 def estimate_memory(config: ModelConfig, train: TrainSection, hardware: Hardware, tokens: int) -> int:
@@ -33,6 +34,9 @@ def estimate_memory(config: ModelConfig, train: TrainSection, hardware: Hardware
     state += tables * 3 * _FP32_BYTES
     # The fused loss has its own copy of the head, a sum of the head's gradients, and one chunk's gradient.
     head = 3 * _FP32_BYTES * config.vocab_size * config.n_embd
+    if train.lora_rank:
+        adapters = count_adapter_parameters(config, train.lora_rank)
+        state, head = _FROZEN_BYTES * count_parameters(config) + adapters * parameter_bytes, 0
     # Logits and their gradient, and the log-probabilities in fp32.
     logit_bytes = 2 * (value_bytes if is_cuda else _FP32_BYTES) + _FP32_BYTES
     logits = min(tokens, hardware.loss_chunk_size(config)) * config.vocab_size * logit_bytes
@@ -50,7 +54,9 @@ def _saved_activations(config: ModelConfig) -> int:
     qkv = config.q_dim + 2 * config.kv_dim
     # As projected, Q and K again once rotated, and the output.
     attention = qkv + (config.q_dim + config.kv_dim) + config.q_dim
-    feed_forward = (3 if config.activation == "swiglu" else 2) * config.ffn_dim  # around the activation
+    feed_forward = (
+        3 if config.activation in GATED_ACTIVATIONS else 2
+    ) * config.ffn_dim  # around the activation
     return norms + attention + feed_forward
 
 
@@ -69,10 +75,15 @@ def choose_micro_batch(config: ModelConfig, train: TrainSection, hardware: Hardw
     tokens = _MICRO_TOKENS[hardware.device.type] * max(1, 512 // config.n_embd)
     if hardware.device.type == "cpu":
         tokens *= max(1, torch.get_num_threads() // 4)
-    sequences, room = max(1, tokens // context), 0.8 * hardware.memory
-    while sequences > 1 and estimate_memory(config, train, hardware, sequences * context) > room:
+    sequences, most = max(1, tokens // context), room(hardware)
+    while sequences > 1 and estimate_memory(config, train, hardware, sequences * context) > most:
         sequences //= 2
     return limit_micro_batch(sequences, config, hardware, context)
+
+
+def room(hardware: Hardware) -> float:
+    """The bytes that a step may plan to use."""
+    return 0.8 * hardware.memory
 
 
 def balanced_micro_batch(rows: int, limit: int) -> int:
@@ -99,14 +110,19 @@ def limit_micro_batch(sequences: int, config: ModelConfig, hardware: Hardware, c
     return min(sequences, limit // context)
 
 
-def check_fits(config: ModelConfig, hardware: Hardware) -> None:
+def check_fits(config: ModelConfig, train: TrainSection, hardware: Hardware) -> None:
     """Refuse at once a model whose weights, gradients and momentum alone are too large."""
     parameters = count_parameters(config)
     least = _FP32_BYTES * (3 * parameters - 2 * count_table_parameters(config))
+    remedy = "Lower model.n_layer or model.n_embd"
+    if train.lora_rank:
+        least, remedy = _FROZEN_BYTES * parameters, "Start from a smaller model"
+    elif train.init_from:
+        remedy = "Train adapters alone, with --set train.lora_rank=16"
     if least > hardware.memory:
         raise SlmError(
             f"Training {short_count(parameters)} parameters needs over {short_bytes(least)}, and "
-            f"{hardware.name} has {short_bytes(hardware.memory)}. Lower model.n_layer or model.n_embd."
+            f"{hardware.name} has {short_bytes(hardware.memory)}. {remedy}."
         )
 
 
@@ -120,5 +136,5 @@ def reporting_memory() -> Iterator[None]:
             raise
         raise SlmError(
             "Out of memory for the model and its optimizer. Close other programs and repeat the command, "
-            "or lower model.n_layer or model.n_embd."
+            "or lower model.n_layer or model.n_embd. When fine-tuning, set train.lora_rank=16."
         ) from error

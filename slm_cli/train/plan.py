@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,11 +13,12 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.native import Checkpoint
 from slm_cli.data.provenance import content_digests, describe_changes
 from slm_cli.data.sources import READING_VERSION, Sample, Source
-from slm_cli.data.training import Batch, DataSpec, TrainingData, training_data
+from slm_cli.data.training import Batch, DataSpec, TrainingData, Validation, Windows, training_data
 from slm_cli.progress import Progress, silent
 from slm_cli.recipe import AUTO_PRESET, Recipe, TrainSection
 from slm_cli.settings import ConfigError
 from slm_cli.train.auto import AUTO_BASE, AutoChoices, choose_model
+from slm_cli.train.finetuning import Pretrained
 from slm_cli.train.hardware import Hardware
 from slm_cli.train.hyperparameters import (
     Hyperparameters,
@@ -25,13 +26,16 @@ from slm_cli.train.hyperparameters import (
     choose_context,
     choose_hyperparameters,
     count_steps,
+    max_conversation_length,
 )
 from slm_cli.train.identity import different_run, identify, refuse_changes, tokenizer_request
 from slm_cli.train.initial import initial_model
+from slm_cli.train.rehearsal import Rehearsal
 from slm_cli.train.speed import tokens_per_second
 
 log = logging.getLogger(__name__)
 
+_VALIDATION_TOKENS = 1 << 20  # on the host at once
 _START_SECONDS = {
     "cpu": 4,
     "mps": 4,
@@ -46,21 +50,46 @@ class Plan:
     data: TrainingData
     hparams: Hyperparameters
     auto: AutoChoices | None = None
-    trained_on_before: Sequence[str] = ()
+    earlier_info: Mapping[str, Any] = field(default_factory=dict)
+    """Of the checkpoint that the weights come from. Its data's digests and its sampling settings pass on."""
+    pretrained: Pretrained | None = None
+    """Of a new run that starts from a checkpoint."""
+    rehearsal: Rehearsal | None = None
+    """The answers take a while, so they are added only when the run really starts."""
 
     @property
     def epochs(self) -> float:
-        return self.hparams.steps * self.hparams.batch_size / len(self.data.train)
+        hparams = self.hparams
+        return hparams.steps * hparams.batch_size * (1 - hparams.rehearsal) / len(self.data.train)
 
     def batch(self, step: int) -> Batch:
         """The batch of step 1, 2, ... over all devices. It depends on nothing else but the seed."""
-        windows, size = self.data.train, self.hparams.batch_size
+        windows, size = self._windows, self.hparams.batch_size
         return windows.take(windows.shuffled(self.hparams.seed, (step - 1) * size, size))
+
+    def validation_batches(self, part: Validation) -> Iterator[Batch]:
+        """The same windows every time, spread evenly over the held-out data."""
+        chosen = part.windows.spread(self.hparams.eval_sequences)
+        size = max(1, _VALIDATION_TOKENS // max(self.hparams.context, part.windows.longest))
+        return (part.windows.take(chosen[start : start + size]) for start in range(0, len(chosen), size))
+
+    @property
+    def longest_window(self) -> int:
+        """The context, unless a conversation or a pair exceeds it."""
+        parts = (self.data.train, *(part.windows for part in self.data.validation))
+        return max(self.hparams.context, *(windows.longest for windows in parts))
+
+    @cached_property
+    def _windows(self) -> Windows:
+        data, hparams = self.data, self.hparams
+        if not self.rehearsal:
+            return data.train
+        return self.rehearsal.mixed_into(data.train, hparams.rehearsal, hparams.context, data.tokenizer)
 
     @cached_property
     def record(self) -> dict[str, Any]:
         """What each checkpoint keeps of the plan, for a resume to go on with and to check against."""
-        data = self.data
+        data, earlier = self.data, self.earlier_info
         contents = zip(data.spec.sources, data.corpora, strict=True)
         digests = [digest for pair in contents for digest in content_digests(*pair)]
         return {
@@ -72,7 +101,8 @@ class Plan:
             "auto": self.auto and asdict(self.auto),
             "read_tokens": data.max_tokens if any(source.is_stream for source in data.spec.sources) else None,
             "data_decisions": data.decisions,
-            "trained_on": list(dict.fromkeys([*self.trained_on_before, *digests])),
+            "trained_on": list(dict.fromkeys([*earlier.get("trained_on", ()), *digests])),
+            **{key: earlier[key] for key in earlier.keys() & {"sampling"}},
         }
 
 
@@ -105,28 +135,58 @@ def make_plan(
     else:
         train = predict_budget(recipe, model.config, hardware, ranks).train
         context = choose_context(recipe, model.config)
-        batch_size = choose_batch_size(
-            train, model.config, context
-        )  # provisional, if the budget is in epochs
+        batch_size = choose_batch_size(train, model.config, context)  # provisional, until the data is known
     data = training_data(
         spec,
         model.tokenizer,
         context,
         max_tokens=_tokens_to_read(train, batch_size * context, stored),
+        max_length=None if saved else max_conversation_length(recipe, model.config),
         decisions=stored.get("data_decisions"),
         progress=progress,
     )
+    _warn_of_lost_replies(recipe, data)
 
+    pretrained = None
     if saved:
         identity = identify(recipe, model.config, data.tokenizer, data.digest)
         refuse_changes(recipe, saved, identity, lambda: describe_changes(recipe.out, spec))
-        hparams = _with_steps(recipe, hparams, count_steps(train, batch_size, context, len(data.train)))
+        steps = count_steps(train, batch_size, context, len(data.train), hparams.rehearsal)
+        hparams = _with_steps(recipe, hparams, steps)
     else:
-        hparams = choose_hyperparameters(replace(recipe, train=train), model.config, context, data)
+        if model.weights:
+            pretrained = Pretrained.of(model.config, model.weights, model.tokenizer)
+        hparams = choose_hyperparameters(
+            replace(recipe, train=train), model.config, data.block_size, data, pretrained
+        )
+        needed = _tokens_to_read(train, hparams.batch_tokens, stored)
+        if needed != data.max_tokens and any(source.is_stream for source in spec.sources):
+            # The data has changed the batch, so read as far as a resume will.
+            data = training_data(
+                spec,
+                model.tokenizer,
+                data.block_size,
+                max_tokens=needed,
+                decisions=data.decisions,
+                progress=progress,
+            )
         if train.batch_tokens not in (None, hparams.batch_tokens):
             log.info("The batch is %d tokens, a whole number of sequences.", hparams.batch_tokens)
     config = replace(model.config, dropout=hparams.dropout)
-    return Plan(recipe, config, data, hparams, auto, model.trained_on), model.weights
+    return Plan(recipe, config, data, hparams, auto, model.info, pretrained), model.weights
+
+
+def _warn_of_lost_replies(recipe: Recipe, data: TrainingData) -> None:
+    if not data.too_long:
+        return
+    remedy = "Shorten or split them" if recipe.train.init_from else "Raise model.block_size"
+    log.warning(
+        "Replies are cut short or lost in %s of the conversations, which exceed %s tokens. "
+        "%s to train on every reply.",
+        f"{data.too_long:,}",
+        f"{data.max_length:,}",
+        "Raise or remove train.context" if recipe.train.context else remedy,
+    )
 
 
 def resolve_auto(
@@ -170,7 +230,10 @@ def data_spec(recipe: Recipe, version: int = READING_VERSION, auto: AutoChoices 
         )
 
     def source(location: str) -> Source:
-        return Source(location, section.text_field, section.encoding, version, section.exclude)
+        as_pairs = recipe.train.task == "dpo"
+        return Source(
+            location, section.text_field, section.encoding, version, section.exclude, as_pairs=as_pairs
+        )
 
     sample = Sample(auto.data_share, auto.max_data_tokens) if auto and auto.max_data_tokens else None
     return DataSpec.of(

@@ -8,16 +8,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from slm_cli.arch.adapters import adapter_table
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import tensor_table
 from slm_cli.checkpoint.native import Checkpoint
 from slm_cli.data.provenance import write_provenance
 from slm_cli.errors import SlmError
+from slm_cli.model.arrays import to_tensor
+from slm_cli.model.lora import lora_model
 from slm_cli.model.transformer import Transformer
+from slm_cli.progress import Progress
 from slm_cli.recipe import Recipe
 from slm_cli.train import hardware as hw
 from slm_cli.train import memory
 from slm_cli.train.averaging import WeightAverage
+from slm_cli.train.baseline import closing_comparisons, establish_baseline, with_base_copy, with_reference
 from slm_cli.train.callback import Callback, TrainResult
 from slm_cli.train.checkpointing import Checkpointer, TrainState
 from slm_cli.train.compiling import checkpoint_activations, compile_blocks, compiler_settings
@@ -31,7 +36,7 @@ from slm_cli.train.optim import Optimizer
 from slm_cli.train.plan import Plan, make_plan
 from slm_cli.train.sample import closing_sample
 from slm_cli.train.step import TrainStep
-from slm_cli.train.tasks import LanguageModelling
+from slm_cli.train.tasks import DirectPreference, LanguageModelling, Task
 from slm_cli.train.timing import fit_to_time
 from slm_cli.train.trainer import Trainer
 
@@ -49,17 +54,20 @@ def train(
     torch's random state and number of threads are as they were when this returns.
     """
     folder, started = RunFolder(recipe.out), time.time() if started is None else started
+
+    def progress(task: str, done: int, total: int | None) -> None:
+        for callback in callbacks:
+            callback.on_progress(task, done, total)
+
     with memory.reporting_memory(), join_world(device) as world, ExitStack() as stack:
         if world.is_main:
             stack.enter_context(folder.owned())
-        hardware = hw.find_hardware(world.device, recipe.train.precision)
-        hardware = replace(
-            hardware, peak_flops=world.broadcast(hardware.peak_flops)
-        )  # so that all plan alike
+        hardware = _agreed(hw.find_hardware(world.device, recipe.train.precision), world)
         stack.enter_context(hw.restoring_generators(world.device))
 
         latest, best = folder.last_save(), folder.best_save()
-        plan, weights = _plan(recipe, latest, best, hardware, world, callbacks)
+        plan, weights = _plan(recipe, latest, best, hardware, world, progress)
+        hardware = _agreed(hw.for_model(hardware, plan.config, recipe.train.precision), world)
         state = TrainState.from_stored(latest.info) if latest else TrainState()
         state.best_val_loss = best.info["val_loss"] if best else None
         _check_agreement(world, plan, state)
@@ -68,16 +76,19 @@ def train(
                 folder.repair(latest, has_best=best is not None)
             return replace(_result(plan, state, read_rows(folder.metrics, state.step)[0]), trained=False)
 
+        plan, baseline = establish_baseline(plan, weights, latest, world, progress)
         execution = choose_execution(plan, hardware, world.size, latest.info if latest else None)
         if execution.is_compiled:
             stack.enter_context(compiler_settings())
         train_step = make_train_step(plan, weights, hardware, execution, world)
         if latest:
-            train_step.optimizer.load_state_dict(latest.state)
+            _restore(train_step, latest)
+        baseline = with_reference(baseline, plan, train_step, weights, latest, progress)
         if world.size > 1:
             train_step.parallelize(plan.batch(1))
         if plan.hparams.minutes and not (latest or best):
             plan = fit_to_time(plan, train_step, started)
+            baseline = with_reference(baseline, plan, train_step, weights, latest, progress)
 
         average = None
         if plan.hparams.average:
@@ -90,10 +101,11 @@ def train(
         metrics = checkpointer = None
         if world.is_main:
             folder.begin(latest)
+            baseline = with_base_copy(baseline, plan, weights, folder)
             write_provenance(folder.path, plan.data)
             metrics = stack.enter_context(Metrics(folder.metrics, state.step or -1, recipe.log))
             checkpointer = Checkpointer(
-                folder, plan, execution.is_compiled, background=world.device.type != "cpu"
+                folder, plan, baseline, execution.is_compiled, background=world.device.type != "cpu"
             )
             stack.callback(checkpointer.wait)
         del weights, latest, best  # their files can now be unmapped
@@ -107,10 +119,14 @@ def train(
             stop or threading.Event()
         )
 
-        model = train_step.model
-        del train_step, average  # frees the optimizer's state for the sample
-        sample = closing_sample(plan, model) if world.is_main and state.step == plan.hparams.steps else None
-        return replace(_result(plan, state, metrics.rows if metrics else []), sample=sample)
+        result, model = _result(plan, state, metrics.rows if metrics else []), train_step.model
+        del train_step, average  # frees the optimizer's state for generating
+        if result.stopped or not world.is_main:
+            return result
+        if baseline.previews is None:
+            return replace(result, sample=closing_sample(plan, model))
+        del model
+        return replace(result, comparisons=closing_comparisons(baseline.previews, plan, folder, world))
 
 
 def make_train_step(
@@ -120,18 +136,24 @@ def make_train_step(
     execution: Execution,
     world: World,
 ) -> TrainStep:
-    config, settings = plan.config, plan.recipe.train
-    hw.seed_generators(plan.hparams.seed, world.device)
-    model = Transformer.from_weights(config, weights) if weights else Transformer(config)
+    config, settings, hparams = plan.config, plan.recipe.train, plan.hparams
+    hw.seed_generators(hparams.seed, world.device)
+    if weights and hparams.lora:
+        model = lora_model(config, weights, hparams.lora, hardware.dtype)
+        specs = adapter_table(config, hparams.lora_rank)
+    else:
+        model = Transformer.from_weights(config, weights) if weights else Transformer(config)
+        specs = tensor_table(config)
     model.to(world.device).train()
-    task = LanguageModelling(hardware.dtype, hardware.loss_chunk_size(config))
+    task: Task = LanguageModelling(hardware.dtype, hardware.loss_chunk_size(config))
+    if hparams.task == "dpo":
+        task = DirectPreference(hardware.dtype, hardware.loss_chunk_size(config), hparams.beta)
     if execution.is_compiled:
         compile_blocks(model, task)
-    if settings.activation_checkpointing:
+    if execution.checkpoints_activations:
         checkpoint_activations(model)
-    optimizer = Optimizer(
-        dict(model.named_parameters()), tensor_table(config), plan.hparams, hardware.dtype, world
-    )
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    optimizer = Optimizer(trained, specs, hparams, hardware.dtype, world)
     step_class = GraphedStep if execution.is_graphed else TrainStep
     return step_class(
         model,
@@ -141,7 +163,16 @@ def make_train_step(
         execution.micro_batch,
         may_shrink=settings.micro_batch == "auto",
         static_shapes=execution.is_compiled,
+        is_flat=execution.is_flat,
     )
+
+
+def _restore(train_step: TrainStep, saved: Checkpoint) -> None:
+    """The optimizer's state, and any adapters. Other weights were in place from the start."""
+    train_step.optimizer.load_state_dict(saved.state)
+    if train_step.hparams.lora:
+        for name, parameter in train_step.optimizer.parameters.items():
+            parameter.detach().copy_(to_tensor(saved.tensors[name]))
 
 
 def _plan(
@@ -150,16 +181,12 @@ def _plan(
     best: Checkpoint | None,
     hardware: hw.Hardware,
     world: World,
-    callbacks: Sequence[Callback],
+    progress: Progress,
 ) -> tuple[Plan, Mapping[str, np.ndarray] | None]:
     """`make_plan`, with each refusal and warning as early as it can be given."""
 
-    def progress(task: str, done: int, total: int | None) -> None:
-        for callback in callbacks:
-            callback.on_progress(task, done, total)
-
     def check_model(config: ModelConfig) -> None:
-        memory.check_fits(config, hardware)
+        memory.check_fits(config, recipe.train, hardware)
         if not latest and not recipe.train.minutes:
             warn_if_long(estimate_recipe(recipe, config, hardware, world.size))
 
@@ -168,6 +195,11 @@ def _plan(
         warn_if_long(estimate_plan(plan, hardware, world.size))
     plan.data.tokenizer.encode(recipe.log.prompt)  # a word that it lacks is refused now, not at the end
     return plan, weights
+
+
+def _agreed(hardware: hw.Hardware, world: World) -> hw.Hardware:
+    """With the main rank's speed, so that all ranks plan alike."""
+    return replace(hardware, peak_flops=world.broadcast(hardware.peak_flops))
 
 
 def _check_agreement(world: World, plan: Plan, state: TrainState) -> None:

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
@@ -12,18 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from slm_cli.arch.config import IGNORED
+from slm_cli.data.prefix_tree import split_groups
 from slm_cli.data.training import Batch
 from slm_cli.errors import SlmError, is_out_of_memory
 from slm_cli.model.arrays import to_device
 from slm_cli.model.transformer import Transformer
 from slm_cli.train.distributed import World
+from slm_cli.train.flat import FlatBatch
 from slm_cli.train.hardware import seed_generators
 from slm_cli.train.hyperparameters import Hyperparameters
 from slm_cli.train.memory import balanced_micro_batch
 from slm_cli.train.muon import Scalar
 from slm_cli.train.optim import Optimizer
 from slm_cli.train.tables import use_sparse_gradients
-from slm_cli.train.tasks import MicroBatch, Task
+from slm_cli.train.tasks import AnyBatch, MicroBatch, Task
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ class _TaskLoss(nn.Module):
         super().__init__()
         self.model, self.task = model, task
 
-    def forward(self, batch: MicroBatch) -> Tensor:
+    def forward(self, batch: AnyBatch) -> Tensor:
         return self.task.loss(self.model, batch)
 
 
@@ -54,13 +57,16 @@ class TrainStep:
         *,
         may_shrink: bool = True,
         static_shapes: bool = False,
+        is_flat: bool = False,
     ) -> None:
         """With `may_shrink`, running out of memory halves the micro-batch.
 
         `static_shapes` pads every micro-batch to full size, so that a compiled model is not compiled again.
+        With `is_flat`, a micro-batch is a prefix tree of up to as many tokens as its rows would have.
         """
         self.model, self.task, self.optimizer, self.world = model, task, optimizer, world
         self._may_shrink, self._static_shapes = may_shrink, static_shapes
+        self.is_flat = is_flat
         self._ddp: nn.parallel.DistributedDataParallel | None = None
         self.micro_batch_size = self._balanced_size(micro_batch_size)
         if self._allows_sparse_gradients and world.device.type == "cpu":
@@ -92,7 +98,7 @@ class TrainStep:
         loss = self.world.all_reduce_sum(self._retry_on_oom(backward))
         return self.update(loss, self.hparams.lr_at(step), self.hparams.momentum_at(step), max_loss)
 
-    def backward(self, micro_batches: list[MicroBatch], count: int | Tensor) -> Tensor:
+    def backward(self, micro_batches: Sequence[AnyBatch], count: int | Tensor) -> Tensor:
         """Accumulate the gradients of this rank's part of the mean loss, and return that part."""
         total = torch.zeros((), device=self.world.device)
         for micro_batch in micro_batches:
@@ -110,19 +116,22 @@ class TrainStep:
         return torch.where(applied, loss, math.nan)
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch]) -> float:
-        """The mean loss over all of `batches`."""
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The mean over all of `batches` of the loss, and of the task's other scores."""
 
-        def summed_loss(batch: Batch) -> Tensor:
-            return torch.stack([self.task.loss(self.model, part) for part in self.micro_batches(batch)]).sum()
+        def summed_scores(batch: Batch) -> dict[str, Tensor]:
+            parts = [self.task.scores(self.model, part) for part in self.micro_batches(batch)]
+            return {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
 
         self.model.eval()
-        total, count = 0.0, 0
+        totals: dict[str, float] = defaultdict(float)
+        count = 0
         for batch in batches:
-            total += self.world.all_reduce_sum(self._retry_on_oom(partial(summed_loss, batch))).item()
+            for name, score in self._retry_on_oom(partial(summed_scores, batch)).items():
+                totals[name] += self.world.all_reduce_sum(score).item()
             count += self.task.count(batch)
         self.model.train()
-        return total / count
+        return {name: total / count for name, total in totals.items()}
 
     def parallelize(self, batch: Batch) -> None:
         """Wrap the model in DDP.
@@ -140,7 +149,16 @@ class TrainStep:
         module = _TaskLoss(self.model, self.task)
         self._ddp = nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
 
-    def micro_batches(self, batch: Batch) -> list[MicroBatch]:
+    def micro_batches(self, batch: Batch) -> Sequence[AnyBatch]:
+        return self.flat_batches(batch) if self.is_flat else self.dense_batches(batch)
+
+    def flat_batches(self, batch: Batch) -> list[FlatBatch]:
+        """This rank's documents. Ranks may differ in their number of passes, as only the last exchanges."""
+        groups = self.task.groups(batch, self.world.shard(len(batch.inputs)))
+        parts = split_groups(groups, self.micro_batch_size * self.hparams.context)
+        return [FlatBatch(part) for part in parts or [[]]]
+
+    def dense_batches(self, batch: Batch) -> list[MicroBatch]:
         """This rank's rows, on the device. Every rank gets as many micro-batches, if need be of padding."""
         shard, result = self.world.shard(len(batch.inputs)), []
         for start in range(shard.start, shard.stop, self.micro_batch_size):
@@ -183,7 +201,7 @@ class TrainStep:
         if size == 1:
             raise SlmError(
                 "Out of memory with train.micro_batch at 1. Set train.activation_checkpointing=true, "
-                "or use a shorter model.block_size or a smaller model."
+                "or use a shorter train.context or a smaller model."
             )
         if not self._may_shrink:
             raise SlmError(f"Out of memory with train.micro_batch at {size}. Set it lower.")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from slm_cli.arch.adapters import count_adapter_parameters
 from slm_cli.arch.tensors import count_parameters
 from slm_cli.numbers import short_duration
 from slm_cli.train.hyperparameters import Hyperparameters, choose_hyperparameters, validation_interval
@@ -73,11 +74,13 @@ def _measure(plan: Plan, train_step: TrainStep, allowance: float) -> tuple[float
 
 
 def _with_steps(plan: Plan, steps: int) -> Hyperparameters:
-    """The batch and the dropout stay, since the model has been set up for them."""
+    """The batch, the dropout and the rehearsal stay, since the run has been set up for them."""
     before = plan.hparams
-    train = replace(plan.recipe.train, steps=max(1, steps), batch_tokens=before.batch_tokens)
+    train = replace(
+        plan.recipe.train, steps=max(1, steps), batch_tokens=before.batch_tokens, rehearsal=before.rehearsal
+    )
     hparams = choose_hyperparameters(
-        replace(plan.recipe, train=train), plan.config, before.context, plan.data
+        replace(plan.recipe, train=train), plan.config, before.context, plan.data, plan.pretrained
     )
     return replace(hparams, dropout=before.dropout)
 
@@ -88,5 +91,7 @@ def _pause_seconds(plan: Plan, hparams: Hyperparameters, window_seconds: float) 
     windows = sum(min(hparams.eval_sequences, len(part.windows)) for part in plan.data.validation)
     validations = 1 + math.ceil(hparams.steps / interval) * (2 if hparams.average else 1)
     saves = math.ceil(hparams.steps / (settings.save_every or interval))
-    save_seconds = _SAVED_BYTES_PER_PARAMETER * count_parameters(plan.config) / _SAVE_BYTES_PER_SECOND
+    rank = hparams.lora_rank
+    trained = count_adapter_parameters(plan.config, rank) if rank else count_parameters(plan.config)
+    save_seconds = _SAVED_BYTES_PER_PARAMETER * trained / _SAVE_BYTES_PER_SECOND
     return validations * windows * window_seconds + saves * save_seconds

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from slm_cli.data.training import Batch, Validation
+from slm_cli.data.training import Batch
 from slm_cli.errors import SlmError
 from slm_cli.train.averaging import WeightAverage
 from slm_cli.train.callback import Callback
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 _MAX_SKIPS_IN_A_ROW = 3
 _MAX_FP16_SKIPS_IN_A_ROW = 16  # the loss scale may have to halve many times
 _DIVERGENCE_FACTOR = 3
-_VALIDATION_TOKENS = 1 << 20  # on the host at once
 
 
 class Trainer:
@@ -97,11 +96,15 @@ class Trainer:
         return row["val_loss"], average_is_better
 
     def _validation_row(self) -> Row:
-        """The loss is the mean over the sources, weighted as they are in training."""
+        """Each score is the mean over the sources, weighted as they are in training."""
         parts, spec = self.plan.data.validation, self.plan.data.spec
-        losses = {part.name: self.train_step.evaluate(self._validation_batches(part)) for part in parts}
-        row: Row = {"val_loss": sum(part.share * losses[part.name] for part in parts)}
+        scores = {part.name: self.train_step.evaluate(self.plan.validation_batches(part)) for part in parts}
+        row: Row = {
+            f"val_{score}": sum(part.share * scores[part.name][score] for part in parts)
+            for score in scores[parts[0].name]
+        }
         if len(spec.sources) > 1 and not spec.val_source:
+            losses = {name: part["loss"] for name, part in scores.items()}
             row["val_loss_by_source"] = {name: losses.get(name) for name in map(str, spec.sources)}
         return row
 
@@ -121,12 +124,6 @@ class Trainer:
                     upcoming = reader.submit(self.plan.batch, step + 1)
                 yield batch
 
-    def _validation_batches(self, part: Validation) -> Iterator[Batch]:
-        """The same windows every time, spread evenly over the held-out data."""
-        chosen = part.windows.spread(self.hparams.eval_sequences)
-        size = max(1, _VALIDATION_TOKENS // self.hparams.context)
-        return (part.windows.take(chosen[start : start + size]) for start in range(0, len(chosen), size))
-
     def _log_validate_save(self, should_log: bool, should_validate: bool, should_save: bool) -> None:
         """The only place where the host waits for the device."""
         state = self.state
@@ -142,7 +139,7 @@ class Trainer:
         elif should_save:
             # No loss has been taken with this step's weights, and ruined ones must not be saved.
             one_window = self.plan.data.validation[0].windows.take([0])
-            self._check_not_diverged(self.train_step.evaluate([one_window]))
+            self._check_not_diverged(self.train_step.evaluate([one_window])["loss"])
         if self.checkpointer and self.metrics and (should_save or new_best):
             state.elapsed_seconds = time.monotonic() - self._start_time
             self.metrics.sync()

@@ -54,9 +54,9 @@ def test_any_flipped_bit_or_truncation_is_detected(tmp_path):
 
 def test_a_newer_version_is_refused_but_not_called_damaged(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(native, "describe", lambda *args, real=native.describe: real(*args) | {"version": 3})
+        patch.setattr(native, "describe", lambda *args, real=native.describe: real(*args) | {"version": 9})
         path = native_file(tmp_path / "a.safetensors")
-    with pytest.raises(SlmError, match=r"version 3.*Upgrade") as raised:
+    with pytest.raises(SlmError, match=r"version 9.*Upgrade") as raised:
         open_checkpoint(path)
     assert not isinstance(raised.value, DamagedCheckpoint)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -149,7 +150,8 @@ def h100(monkeypatch):
 
 def plan(config, **settings):
     recipe = Recipe("x", train=TrainSection(**settings))
-    return Plan(recipe, config, None, choose_hyperparameters(recipe, config, config.block_size))
+    text = SimpleNamespace(train=SimpleNamespace(longest=0), validation=[], is_chat=False)
+    return Plan(recipe, config, text, choose_hyperparameters(recipe, config, config.block_size))
 
 
 QUICKSTART = preset("smolgpt", n_layer=4, n_embd=128, block_size=128, vocab_size=2048)
@@ -173,7 +175,7 @@ MIDDLING = preset("smolgpt", n_layer=6, n_embd=384, vocab_size=16_000)
     ],
 )
 def test_what_a_gpu_run_chooses(h100, config, settings, ranks, wanted):
-    assert execution.choose_execution(plan(config, **settings), h100, ranks) == wanted
+    assert execution.choose_execution(plan(config, **settings), h100, ranks)[:3] == wanted
 
 
 @pytest.mark.parametrize(("config", "measured"), [(preset("smolgpt"), 33e9), (preset("cyberslm"), 13e9)])

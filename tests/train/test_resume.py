@@ -111,7 +111,7 @@ def test_saving_in_the_background_writes_the_same_files(here, monkeypatch):
 
 def test_best_stays_when_the_loss_is_worse_after_a_resume(here, monkeypatch):
     run(callback=stop_at(10))
-    monkeypatch.setattr(TrainStep, "evaluate", lambda *_: 9.0)
+    monkeypatch.setattr(TrainStep, "evaluate", lambda *_: {"loss": 9.0})
     run()
     assert column(here / "run", "val_loss")[-1] == 9.0
     assert load_native(here / "run/best.safetensors").step == 10

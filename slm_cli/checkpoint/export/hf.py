@@ -26,11 +26,24 @@ def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> Mo
     candidates = [family for family in FAMILIES.values() if family.transformers]
     candidates.sort(key=lambda family: family.name != checkpoint.family.name)  # it stays what it was
     family, config = choose_family(checkpoint.source, checkpoint.config, candidates, "transformers")
-    tokenizer = checkpoint.tokenizer
-    _write_tokenizer(folder, tokenizer, config)
+    ids = write_text_files(folder, checkpoint, config)
     tensors = export_tensors(checkpoint.weights, family.layout, config, dtype)
     write_safetensors(folder / "model.safetensors", tensors)
 
+    stored = [tensor.dtype.name for tensor in tensors.values()]
+    # A GGUF file's fp16 matrices, beside its fp32 norms, do not mean that the model can run in fp16.
+    run_in = "float32" if {"float16", "float32"} <= set(stored) else stored[0]
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), run_in)
+    _write_json(folder / "config.json", write_transformers_config(family, config) | ids | dtypes)
+    if family.transformers and family.transformers.export_note:
+        log.info("%s", family.transformers.export_note)
+    return config
+
+
+def write_text_files(folder: Path, checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Any]:
+    """The tokenizer and generation_config.json. Returns the special ids, as config.json names them."""
+    tokenizer = checkpoint.tokenizer
+    _write_tokenizer(folder, tokenizer, config)
     stops = list(tokenizer.stop_ids)
     ids = {  # null ones too, since each class has defaults of its own
         "bos_token_id": tokenizer.bos_id,
@@ -38,18 +51,11 @@ def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> Mo
         # transformers never trains this row of the embedding, so it must have no other role.
         "pad_token_id": None if tokenizer.pad_id in (*stops, tokenizer.template_bos_id) else tokenizer.pad_id,
     }
-    stored = [tensor.dtype.name for tensor in tensors.values()]
-    # A GGUF file's fp16 matrices, beside its fp32 norms, do not mean that the model can run in fp16.
-    run_in = "float32" if {"float16", "float32"} <= set(stored) else stored[0]
-    dtypes = dict.fromkeys(("dtype", "torch_dtype"), run_in)
-    _write_json(folder / "config.json", write_transformers_config(family, config) | ids | dtypes)
     generation: dict[str, Any] = ids | {"pad_token_id": _pad_id(tokenizer)} | write_sampling(checkpoint.info)
     if config.vocab_size > tokenizer.size:  # ids without text are never sampled
         generation["suppress_tokens"] = list(range(tokenizer.size, config.vocab_size))
     _write_json(folder / "generation_config.json", generation)
-    if family.transformers and family.transformers.export_note:
-        log.info("%s", family.transformers.export_note)
-    return config
+    return ids
 
 
 def _pad_id(tokenizer: Tokenizer) -> int | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from slm_cli.data.corpus import Corpus
 from slm_cli.data.encoding import SEQUENCE_GROUP
-from slm_cli.data.parts import Part, sequence_part, sequence_spans, training_windows
+from slm_cli.data.parts import Packing, Part, sequence_part, sequence_spans, training_windows
 from slm_cli.data.sources import Source
 from slm_cli.data.windows import STREAM_GROUP, SequenceWindows, TextWindows, permute
 
@@ -67,7 +67,8 @@ def _split_sequences(source: Source, corpus: Corpus, fraction: float | None, blo
         held = min(max(round(base * fraction), 1), base - 1) if fraction else 0
     is_held = np.zeros(count, bool)
     is_held[permute(np.arange(held), base, "held out")] = True
-    part = sequence_part(source, corpus, np.flatnonzero(~is_held), None, 0, block_size)
+    packing = Packing(block_size, block_size)
+    part = sequence_part(source, corpus, np.flatnonzero(~is_held), None, 0, packing)
     chosen = np.flatnonzero(is_held)
-    val = SequenceWindows(corpus, sequence_spans(corpus, chosen, block_size, Counter()), block_size)
+    val = SequenceWindows(corpus, sequence_spans(corpus, chosen, packing, Counter()), block_size)
     return part._replace(val=val, held_out=corpus.pick(chosen.tolist())) if len(val) else part

@@ -1,0 +1,55 @@
+"""Products with a frozen matrix that is held in 16 bits, for a device that computes in fp32.
+
+Autograd would keep the widened copy of every matrix for the backward pass. Here a slice of rows is widened
+just before it is used, while it is in the cache, and again on the way back.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SLICE_VALUES = 1 << 21
+
+
+def project(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` for x [N, inputs], in the dtype of x. It is for use without autograd."""
+    if x.dtype == weight.dtype:
+        return x @ weight.T
+    result = x.new_empty(len(x), len(weight))
+    for rows in _slices(weight):
+        torch.mm(x, weight[rows].to(x.dtype).T, out=result[:, rows])
+    return result
+
+
+def project_back(gradient: Tensor, weight: Tensor) -> Tensor:
+    """`gradient @ weight` for gradient [N, outputs], likewise."""
+    first, *others = _slices(weight)
+    result = gradient[:, first] @ weight[first].to(gradient.dtype)
+    for rows in others:
+        result.addmm_(gradient[:, rows], weight[rows].to(gradient.dtype))
+    return result
+
+
+def frozen_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` with a gradient for x alone."""
+    if x.dtype == weight.dtype or torch.compiler.is_compiling():
+        return x @ weight.to(x.dtype).T
+    return _WidenedProduct.apply(x, weight)
+
+
+def _slices(weight: Tensor) -> list[slice]:
+    rows = max(1, _SLICE_VALUES // weight.shape[1])
+    return [slice(start, start + rows) for start in range(0, len(weight), rows)]
+
+
+class _WidenedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return project(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
+        (weight,) = ctx.saved_tensors
+        return project_back(upstream[0], weight), None

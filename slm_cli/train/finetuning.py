@@ -1,0 +1,76 @@
+"""Defaults for training on from a checkpoint. They come from sweeps (docs/finetuning.md)."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from slm_cli.arch.adapters import adapted_matrices
+from slm_cli.arch.config import ModelConfig
+from slm_cli.data.training import TrainingData, Windows
+from slm_cli.recipe import TrainSection
+from slm_cli.text.tokenizer import Tokenizer
+
+LEAST_BATCH_TOKENS = 512
+LEAST_BATCH_CONVERSATIONS = 4
+LEAST_BATCH_PAIRS = 8
+
+# Peak rates for SmolLM2-135M, by the task and whether only adapters train.
+_RATES = {("sft", False): 3e-4, ("sft", True): 1e-3, ("dpo", False): 3e-5, ("dpo", True): 2e-4}
+_REFERENCE_RMS, _REFERENCE_WIDTH = 0.19, 576
+_MAX_RATE_FACTOR = 4
+
+_REHEARSAL_SHARE, _LEAST_REHEARSAL_SHARE = 0.15, 0.02
+_TEXT_TOKENS_PER_CONVERSATION = 128
+_MAX_REHEARSALS = 1000  # conversations in a run, so each everyday prompt a handful of times
+
+
+class Pretrained(NamedTuple):
+    """What the defaults need to know of the model that a run starts from."""
+
+    weight_rms: float
+    """The typical size of a weight in its blocks, which differs tenfold between families."""
+    has_chat_template: bool
+
+    @classmethod
+    def of(cls, config: ModelConfig, weights: Mapping[str, np.ndarray], tokenizer: Tokenizer) -> Self:
+        middle = [name for name in adapted_matrices(config) if f".{config.n_layer // 2}." in name]
+        sizes = [math.sqrt(np.square(weights[name][::8].astype(np.float32)).mean()) for name in middle]
+        return cls(statistics.median(sizes), bool(tokenizer.chat_template))
+
+
+def uses_finetuning_defaults(train: TrainSection, data: TrainingData | None) -> bool:
+    """Training all the weights on plain text is more pretraining, and keeps the defaults for that."""
+    return bool(train.init_from) and bool(train.lora_rank or train.task == "dpo" or (data and data.is_chat))
+
+
+def choose_rate(train: TrainSection, config: ModelConfig, pretrained: Pretrained) -> float:
+    """Adam moves each weight by about the rate. So that follows the weights' size, and falls with width."""
+    factor = pretrained.weight_rms / _REFERENCE_RMS * _REFERENCE_WIDTH / config.n_embd
+    return float(f"{_RATES[train.task, train.lora_rank > 0] * min(max(factor, 0.01), _MAX_RATE_FACTOR):.2g}")
+
+
+def least_batch_size(train: TrainSection, data: TrainingData) -> int:
+    """In windows. However long the conversations are, a step learns from several."""
+    if train.task == "dpo":
+        return LEAST_BATCH_PAIRS
+    if not all(corpus.is_chat for corpus in data.corpora):
+        return 1
+    return math.ceil(LEAST_BATCH_CONVERSATIONS * len(data.train) / data.train.sequences)
+
+
+def conversations_per_window(data: Windows, context: int) -> int:
+    """Rehearsal packs as many as the data does, so that a share of windows is that share of conversations."""
+    return round(data.sequences / len(data)) or math.ceil(context / _TEXT_TOKENS_PER_CONVERSATION)
+
+
+def choose_rehearsal(train: TrainSection, pretrained: Pretrained | None, conversations: float) -> float:
+    """The share of a run's windows that rehearse. `conversations` is how many it trains on, repeats too."""
+    if train.rehearsal != "auto":
+        return train.rehearsal
+    if not (pretrained and pretrained.has_chat_template) or train.task == "dpo":
+        return 0.0  # DPO's own loss holds the model near its reference
+    share = min(_REHEARSAL_SHARE, _MAX_REHEARSALS / max(conversations, 1))
+    return round(max(share, _LEAST_REHEARSAL_SHARE), 2)
