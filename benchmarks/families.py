@@ -7,12 +7,16 @@ A row for the memory's limit follows each decoding task: how often a second it c
 """
 
 import argparse
+import itertools
+import string
 import sys
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import tokenizers
 
 from benchmarks import peers
 from benchmarks.common import Row, alternate, print_rows, process_seconds
@@ -27,7 +31,7 @@ from slm_cli.checkpoint.weights import Checkpoint
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES
 from slm_cli.files import cache_dir
 from slm_cli.machine import usable_cpus
-from slm_cli.text.vocabularies import word_tokenizer
+from slm_cli.text.vocabularies import load_tokenizer
 
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
@@ -60,7 +64,7 @@ TASKS = (*SHAPES, "start")
 
 
 def random_folder(model: str) -> str:
-    """A folder as the hub's, but whose tokenizer is a list of words."""
+    """A folder such as the hub has."""
     folder = cache_dir() / "benchmarks" / model
     if not (folder / "generation_config.json").exists():  # the last file to be written
         model_type, sizes, others = MODELS[model]
@@ -69,10 +73,30 @@ def random_folder(model: str) -> str:
         )
         config = infer_config(model, stored.family, {}, stored.settings, {})
         weights = random_weights(config, np.float16 if model_type == "gpt_neox" else ml_dtypes.bfloat16)
-        words = word_tokenizer([f"w{index}" for index in range(config.vocab_size)])
         folder.mkdir(parents=True, exist_ok=True)
-        write_hf(folder, Checkpoint(model, NATIVE, config, weights, None, {}, embedded_tokenizer=words), None)
+        write_vocabulary(folder / "tokenizer.json", config.vocab_size)
+        tokenizer = load_tokenizer(folder / "tokenizer.json")
+        write_hf(
+            folder, Checkpoint(model, NATIVE, config, weights, None, {}, embedded_tokenizer=tokenizer), None
+        )
     return str(folder)
+
+
+def write_vocabulary(path: Path, size: int) -> None:
+    """A byte-level BPE of the real one's size, so that it takes about as long to load."""
+    letters = string.ascii_letters
+    pairs = ["".join(pair) for pair in itertools.product(letters, repeat=2)]
+    every_merge = itertools.chain(
+        *(itertools.product(*parts) for parts in ((letters, letters), (pairs, letters), (pairs, pairs)))
+    )
+    merges = list(itertools.islice(every_merge, size - 256))
+    tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({token: id for id, token in enumerate(tokens)}, merges)
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(path))
 
 
 def bytes_per_token(config: ModelConfig, format: str) -> float:
@@ -94,22 +118,24 @@ def start(contest: Contest, mode: str) -> Iterator[Row]:
         yield Row(f"{contest.title}: peak memory, {mode}", name, [peak_megabytes(command)], "MB")
 
 
+def memory_limit(contest: Contest, mode: str, task: str) -> Row:
+    is_bf16 = contest.checkpoint.weights.dtype("embed.weight") == ml_dtypes.bfloat16
+    size = bytes_per_token(contest.checkpoint.config, MODES[mode] or ("bf12" if is_bf16 else "fp16"))
+    bandwidth = memory_bandwidth(contest.threads, contest.rounds)
+    limits = [rate * 1e9 / size for rate in bandwidth.samples]
+    return Row(task, f"memory, at {bandwidth.median:.0f} GB/s", limits, "tokens/s")
+
+
 def measure(options: argparse.Namespace) -> Iterator[Row]:
-    for model in options.models:
-        for mode in options.modes:  # one at a time, so that few copies of the model are in memory
-            contest = Contest(random_folder(model), options.threads, ["llama.cpp"], options.rounds)
+    # One mode at a time, so that few copies of the model are in memory.
+    for model, mode in itertools.product(options.models, options.modes):
+        with Contest(random_folder(model), options.threads, ["llama.cpp"], options.rounds) as contest:
             contest.title = model
             for task in options.tasks:
                 rows = list(start(contest, mode) if task == "start" else contest.speed(task, [mode]))
                 yield from rows
                 if task == "decode":
-                    is_bf16 = contest.checkpoint.weights.dtype("embed.weight") == ml_dtypes.bfloat16
-                    size = bytes_per_token(
-                        contest.checkpoint.config, MODES[mode] or ("bf12" if is_bf16 else "fp16")
-                    )
-                    bandwidth = memory_bandwidth(options.threads, options.rounds)
-                    limits = [rate * 1e9 / size for rate in bandwidth.samples]
-                    yield Row(rows[0].task, f"memory, at {bandwidth.median:.0f} GB/s", limits, "tokens/s")
+                    yield memory_limit(contest, mode, rows[0].task)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -50,10 +51,11 @@ TASKS = ("limits", *SHAPES, "sampling", "process", "shared", "perplexity")
 MODES = {"int8": "int8", "as stored": None}
 
 
-class Contest:
-    """One model at one number of threads."""
+class Contest(ExitStack):
+    """One model at one number of threads. Leaving it ends the contenders' processes."""
 
     def __init__(self, model: str, threads: int, chosen_peers: list[str], rounds: int) -> None:
+        super().__init__()
         self.threads, self.peers, self.rounds = threads, chosen_peers, rounds
         self.title = f"{model}, {threads} thread{'s' * (threads > 1)}"
         self.ckpt = HUB.get(model) or (_random_checkpoint(model) if model in PRESETS else model)
@@ -153,7 +155,7 @@ class Contest:
         made = self._made[mode] = {}
         for name, make in makers.items():
             try:
-                made[name] = peers.isolated(make)
+                made[name] = peers.isolated(make, self)
             except NotImplementedError as reason:
                 print(f"Leaving out {name}: {reason}.", file=sys.stderr)
         return made
@@ -241,14 +243,14 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
         if "limits" in options.tasks:
             yield from limits(threads, options.rounds)
         for model in options.models:
-            contest = Contest(model, threads, options.peers, options.rounds)
-            for task in options.tasks:
-                if task in SHAPES:
-                    yield from contest.speed(task)
-                elif task == "perplexity":
-                    yield from contest.perplexity(options.text)
-                elif task != "limits":
-                    yield from getattr(contest, task)()
+            with Contest(model, threads, options.peers, options.rounds) as contest:
+                for task in options.tasks:
+                    if task in SHAPES:
+                        yield from contest.speed(task)
+                    elif task == "perplexity":
+                        yield from contest.perplexity(options.text)
+                    elif task != "limits":
+                        yield from getattr(contest, task)()
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import multiprocessing
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -34,9 +35,9 @@ def _timing(start: float, stamps: list[float]) -> Timing:
 _resident: Callable[..., Timing]
 
 
-def isolated(make: Callable[[], Generator]) -> Callable[..., Timing]:
+def isolated(make: Callable[[], Generator], stack: ExitStack) -> Callable[..., Timing]:
     """Run a contender in a process of its own. Sharing OpenMP with the others costs llama.cpp a quarter."""
-    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
     process.submit(_move_in, make).result()
     return lambda *args, **options: process.submit(_generate, *args, **options).result()
 
