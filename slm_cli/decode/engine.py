@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from slm_cli.decode.backend import Backend
+from slm_cli.decode.clients import Client
 from slm_cli.decode.grammar import Grammars
 from slm_cli.decode.request import Completion, Event, Prompt, Request, TokenMask
-from slm_cli.decode.scheduler import Client, Scheduler
+from slm_cli.decode.scheduler import Scheduler
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.text.chat import ChatTemplate
@@ -34,7 +35,7 @@ class Engine:
         self.vocab = min(tokenizer.size, backend.config.vocab_size)  # padding ids have no text
         self.grammars = Grammars(tokenizer, self.vocab)
         self._ids = itertools.count()
-        self._scheduler, self._client = Scheduler(backend, self.vocab), Client()
+        self._scheduler, self._client = Scheduler(backend, self.vocab), Client(is_live=True)
         self._locks: dict[int, _StepLock] = {}  # by process, since a forked child may find its parent's held
         self._pid = os.getpid()
 

@@ -110,6 +110,10 @@ class Request:
         self._update_mask()
 
     @property
+    def num_uncomputed(self) -> int:
+        return len(self.context_ids) - self.num_computed
+
+    @property
     def reusable_prefix(self) -> list[int]:
         """The tokens that may come from the cache: those before the first whose logits are needed."""
         return self.context_ids[: len(self._prompt_draws) if self.is_scoring else -1]
@@ -158,10 +162,10 @@ class Request:
     def event(self, start: int, text: str = "") -> Event:
         """The event for the tokens from number `start` on."""
         completion = self.completion() if self.finish_reason else None
-        prompt_draws = () if start else self._prompt_draws
-        return Event(
-            self.id, self.token_ids[start:], text, completion, None, self._draws[start:], prompt_draws
-        )
+        event = Event(self.id, self.token_ids[start:], text, completion)
+        if self.sampling.logprobs:
+            return event._replace(draws=self._draws[start:], prompt_draws=() if start else self._prompt_draws)
+        return event
 
     def completion(self) -> Completion:
         assert self.finish_reason

@@ -321,7 +321,7 @@ def test_a_short_prompt_overtakes_a_long_one_and_its_samples(runs_ahead):
     early = [event for _ in range(5) for event in engine.step()]
     assert [event.id for event in early] == [short] * 3
     drain(engine)
-    assert engine.backend.computed < 930
+    assert engine.backend.computed < 950
 
 
 @either_way

@@ -107,7 +107,7 @@ def test_a_stream_goes_on_while_a_long_prompt_is_read():
         wait_until(lambda: engine.unfinished)
         assert server.send(PATH, {"prompt": "c" * 4000, "max_tokens": 1}).status == 200
     steps = [spans for spans in engine.backend.calls if any(len(span.tokens) > 1 for span in spans)]
-    assert len(steps) >= 16 and all(len(spans) == 2 for spans in steps)
+    assert len(steps) >= 4000 / 64 and all(len(spans) == 2 for spans in steps)
 
 
 def test_a_failure_ends_one_request_and_no_prompt_reaches_the_log(caplog):
