@@ -49,6 +49,7 @@ SHAPES = {  # title, sequences, tokens in each prompt, new tokens
 }
 TASKS = ("limits", *SHAPES, "sampling", "process", "shared", "perplexity")
 MODES = {"int8": "int8", "as stored": None}
+_STREAMS = 4  # that a thread reads at once; one alone does not fill the memory bus
 
 
 class Contest(ExitStack):
@@ -178,9 +179,11 @@ class Contest(ExitStack):
 @njit(nogil=True)
 def _read(data: np.ndarray) -> float:
     start, sums = simd.as_floats(data.ctypes.data), simd.splat(0.0)
-    for index in range(0, len(data), 16):  # one load a cache line
-        simd.prefetch(start + (index + 2048))
-        sums = sums + simd.load(start + index)
+    length = len(data) // _STREAMS
+    for index in range(0, length, 16):  # one load a cache line
+        for stream in range(_STREAMS):
+            simd.prefetch(start + (stream * length + index + 256))
+            sums = sums + simd.load(start + (stream * length + index))
     return simd.reduce_sum(sums)
 
 
@@ -189,8 +192,8 @@ def _rate(name: str, contender: str, unit: str, amount: int, work: Callable[[], 
 
 
 def memory_bandwidth(threads: int, rounds: int) -> Row:
-    """A bare prefetching read of 256 MB."""
-    data = np.ones((threads, 2**22 // threads * 16), np.float32)
+    """A bare prefetching read of 1 GB."""
+    data = np.ones((threads, 4_000_000 // threads * 16 * _STREAMS), np.float32)
     with ThreadPoolExecutor(threads) as pool:
         return _rate("memory read", "Numba", "GB/s", data.nbytes, lambda: list(pool.map(_read, data)), rounds)
 

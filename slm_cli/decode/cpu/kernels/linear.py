@@ -11,10 +11,11 @@ from slm_cli.decode.cpu.kernels.simd import (
     LANES, Bytes, Floats, Kernel, absolute, as_bytes, as_halves, ceil_div, first_lanes, fma, inline, load,
     maximum, prefetch, reduce_max, reduce_sum, splat, store,
 )  # fmt: skip
-from slm_cli.decode.cpu.kernels.tile import TILE, tile_for
+from slm_cli.decode.cpu.kernels.tile import TILE, streams_for, tile_for
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, NormKind
 
 _PREFETCH_DISTANCE = 8192  # bytes between the weights being read and those being prefetched
+_STREAM_DISTANCE = 1024  # the same, in each of several streams
 _MIN_SHARD_ROWS = 24  # the fewest rows that repay reading the whole matrix
 _LINE_FLOATS = 16  # in a cache line
 
@@ -106,7 +107,8 @@ def _write_outputs(
 
 def matmul(format: str) -> Kernel:
     is_bf12 = format == "bf12"
-    tile = tile_for("bf16" if is_bf12 else format)
+    tile_format = "bf16" if is_bf12 else format
+    tile, multi_stream_tile = tile_for(tile_format), tile_for(tile_format, multi_stream=True)
     # Bytes of one group of a panel: as stored, as the tiles read it, and how many the tiles prefetch.
     stored_bytes = PANEL * GROUP_BYTES[format]
     tile_bytes = PANEL * GROUP_BYTES["bf16"] if is_bf12 else stored_bytes
@@ -132,7 +134,36 @@ def matmul(format: str) -> Kernel:
         # The tiles share the prefetching of the next weights, so that the memory bus is never idle.
         share, slowdown = prefetched_bytes // tiles, tiles * tile_bytes // prefetched_bytes
         distance = _PREFETCH_DISTANCE if tiles == 1 else max(_PREFETCH_DISTANCE, span * stored_bytes)
-        for panel in range(panels * thread // threads, panels * (thread + 1) // threads):
+        start, stop = panels * thread // threads, panels * (thread + 1) // threads
+
+        # A core fetches several distant streams from memory half again as fast as a single one. So with few
+        # rows, a thread cuts its panels into equal runs, and takes a panel from every run at once.
+        streams = streams_for(rows)
+        run = (stop - start) // streams if streams > 1 else 0
+        gap = run * groups * stored_bytes
+        for panel in range(start, start + run):
+            for group in range(groups if is_bf12 else 1):
+                w, w_gap = weights + (panel * groups + group) * stored_bytes, gap
+                ahead = w + (_STREAM_DISTANCE + stored_bytes - prefetched_bytes)
+                if is_bf12:
+                    for stream in range(streams):
+                        packed_group = w + stream * gap
+                        unpack_bf12(
+                            packed_group, unpacked + stream * tile_bytes, packed_group + _STREAM_DISTANCE
+                        )
+                    w, w_gap = unpacked, tile_bytes
+                x = as_bytes(packed) + group * rows * row_bytes
+                multi_stream_tile(
+                    rows, sums, group > 0, span, w, tile_bytes, x, rows * row_bytes, ahead, share, slowdown,
+                    w_gap, gap,
+                )  # fmt: skip
+            for stream in range(streams):
+                cells, target = sums + stream * PANEL, out + first * stride
+                _write_outputs(
+                    cells, rows, dequantize, panel + stream * run, outputs, bias, epilogue, target, stride
+                )
+
+        for panel in range(start + streams * run, stop):
             for group in range(groups if is_bf12 else 1):
                 w = weights + (panel * groups + group) * stored_bytes
                 ahead = w + (distance + stored_bytes - prefetched_bytes)
