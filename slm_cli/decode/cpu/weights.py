@@ -1,6 +1,7 @@
 """A checkpoint's tensors, laid out for the kernels."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ BF12_MIN_PARAMETERS = 24_000_000
 
 _FORMATS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SLAB = 1 << 19  # weights that a thread converts at a time, few enough to stay in its cache
+_RELEASED_SLABS = 64  # a matrix of more slabs gives back its file's pages after each
 
 
 class ColumnScaling(NamedTuple):
@@ -55,8 +57,9 @@ class Weights:
         self._use_bf12 = read_per_token >= BF12_MIN_PARAMETERS and has_wide_vectors()
         self._arena = np.empty(0, np.uint8)
         head = "embed" if config.tied else "head"
+        release_pages = getattr(tensors, "release", lambda name: None)  # a checkpoint can unmap its pages
         for name, spec in table.items():
-            tensor, short = tensors[name], name.removesuffix(".weight")
+            tensor, short, release = tensors[name], name.removesuffix(".weight"), partial(release_pages, name)
             if tensor.shape != spec.shape:  # the kernels check no bounds
                 raise ValueError(f"{name} has shape {tensor.shape}, not {spec.shape}")
             if spec.role == "gain" and config.norm_offset:
@@ -64,16 +67,21 @@ class Weights:
             elif tensor.ndim == 1 or short == "positions":
                 self.vectors[short] = _vector(tensor.ravel())
             elif short == head and int8:
-                self.matrices[short] = self._pack(tensor, scaling=_scaling_for_head(tensor))
+                self.matrices[short] = self._pack(tensor, release, scaling=_scaling_for_head(tensor))
             elif short.endswith("ffn.down") and int8:
                 up = self.matrices[short.replace("down", "up")]
-                self.matrices[short] = self._pack(tensor, scaling=_scaling_for_down(up))
+                self.matrices[short] = self._pack(tensor, release, scaling=_scaling_for_down(up))
             else:
-                self.matrices[short] = self._pack(tensor, gated=len(spec.parts) == 2)
-            if release := getattr(tensors, "release", None):  # a checkpoint can give back its mapped pages
-                release(name)
+                self.matrices[short] = self._pack(tensor, release, gated=len(spec.parts) == 2)
+            release()
 
-    def _pack(self, tensor: np.ndarray, gated: bool = False, scaling: ColumnScaling | None = None) -> Matrix:
+    def _pack(
+        self,
+        tensor: np.ndarray,
+        release: Callable[[], None],
+        gated: bool = False,
+        scaling: ColumnScaling | None = None,
+    ) -> Matrix:
         name = tensor.dtype.name if tensor.dtype.name in _FORMATS else "float32"
         tensor, stored = tensor.astype(name, copy=False), _FORMATS[name]
         height, width = tensor.shape
@@ -96,6 +104,8 @@ class Weights:
             for first in range(0, height, rows):
                 phase = Phase(to_panels(first, slab), (address, slab, groups, *arguments(first)))
                 self._pool.run(Program([phase]), min(rows, height - first))
+                if height > _RELEASED_SLABS * rows:  # an embedding can be most of its model
+                    release()
 
         format = "int8" if self._int8 else "bf12" if stored == "bf16" and self._use_bf12 else stored
         data, failed = self._allocate(tensor.shape, format), np.zeros(1, np.int64)
