@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint soak serve-soak serve-check bench gpu-check triton-check install-check newest-check floors-check aarch64-check no-avx-check
+.PHONY: demo test lint soak serve-soak serve-check bench gpu-check triton-check finetune-check install-check newest-check floors-check aarch64-check no-avx-check
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -60,6 +60,11 @@ bench: $(READY)
 triton-check: $(READY)
 	TRITON_INTERPRET=1 SLM_WIDE_SWEEP=1 $(BIN)/pytest --quiet tests/decode/triton/test_kernels.py
 	$(BIN)/python -m tests.decode.triton.compile --wide
+
+# LoRA and DPO against PEFT and TRL themselves.
+finetune-check: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[finetune-peers]'
+	$(BIN)/pytest --quiet tests/train/peers.py
 
 # Installs nothing: it uses .venv if there is one, and otherwise the Python on the path.
 gpu-check:

@@ -13,10 +13,8 @@ from torch import Tensor
 
 from slm_cli.arch.attention import attention_window
 from slm_cli.arch.config import ModelConfig
-from slm_cli.model.arrays import to_device
 
-_BLOCK_QUERIES = {"cpu": 64}
-_GPU_BLOCK_QUERIES = 1024  # there, fewer launches matter more than fewer products
+_BLOCK_QUERIES = 64
 
 
 class _Block(NamedTuple):
@@ -31,15 +29,11 @@ def visible(subtree_ends: np.ndarray, queries: np.ndarray, keys: np.ndarray) -> 
 
 
 class TreeAttention:
-    """An `AttentionImpl` for one row of nodes."""
+    """An `AttentionImpl` for one row of nodes, on a CPU."""
 
-    def __init__(
-        self, config: ModelConfig, positions: np.ndarray, subtree_ends: np.ndarray, device: torch.device
-    ) -> None:
+    def __init__(self, config: ModelConfig, positions: np.ndarray, subtree_ends: np.ndarray) -> None:
         self._windows = [attention_window(config, layer) for layer in range(config.n_layer)]
-        self._blocks = {
-            window: _blocks(positions, subtree_ends, window, device) for window in set(self._windows)
-        }
+        self._blocks = {window: _blocks(positions, subtree_ends, window) for window in set(self._windows)}
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # The query heads that share a KV head go as one matrix: [K, T, G, d].
@@ -48,18 +42,16 @@ class TreeAttention:
         return y.transpose(0, 1).flatten(1, 2).transpose(0, 1)[None]
 
 
-def _blocks(
-    positions: np.ndarray, subtree_ends: np.ndarray, window: int, device: torch.device
-) -> list[_Block]:
-    size, blocks = _BLOCK_QUERIES.get(device.type, _GPU_BLOCK_QUERIES), []
-    for start in range(0, len(positions), size):
-        queries = np.arange(start, min(start + size, len(positions)))
-        keys = np.flatnonzero(subtree_ends[: queries[-1] + 1] > start)
+def _blocks(positions: np.ndarray, subtree_ends: np.ndarray, window: int) -> list[_Block]:
+    blocks = []
+    for start in range(0, len(positions), _BLOCK_QUERIES):
+        stop = min(start + _BLOCK_QUERIES, len(positions))
+        queries, keys = np.arange(start, stop), np.flatnonzero(subtree_ends[:stop] > start)
         sees = visible(subtree_ends, queries, keys) & (positions[keys] > positions[queries, None] - window)
         is_seen = sees.any(axis=0)
         is_hidden = np.ascontiguousarray(~sees[:, None, is_seen])
         blocks.append(
-            _Block(slice(start, start + size), to_device(keys[is_seen], device), to_device(is_hidden, device))
+            _Block(slice(start, stop), torch.from_numpy(keys[is_seen]), torch.from_numpy(is_hidden))
         )
     return blocks
 

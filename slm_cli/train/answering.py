@@ -1,6 +1,7 @@
 """Greedy answers from a model that is not the one in training, for rehearsal and the closing report."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from slm_cli.decode.choose import BackendOptions, open_backend
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.request import Completion, Prompt
 from slm_cli.decode.settings import Sampling
+from slm_cli.errors import SlmError
 from slm_cli.progress import Progress, silent
 from slm_cli.text.chat import Chat, ChatTemplate
 from slm_cli.text.replies import TRAINING_DATE
@@ -34,6 +36,13 @@ def user_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
     """A conversation that opens with `text`, as training would render it."""
     chat = Chat([{"role": "user", "content": text}])
     return Prompt(text, ChatTemplate(tokenizer, TRAINING_DATE).prompt_ids(chat), is_turn=True)
+
+
+def takes_questions(tokenizer: Tokenizer) -> bool:
+    """Whether it has a chat template of its own, which accepts a user's message with nothing before it."""
+    with suppress(SlmError):
+        return bool(tokenizer.chat_template and user_prompt(tokenizer, "Hi"))
+    return False
 
 
 def answer(

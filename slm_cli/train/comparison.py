@@ -12,7 +12,7 @@ from slm_cli.decode.engine import Engine
 from slm_cli.decode.request import Prompt
 from slm_cli.text.chat import SENTINEL
 from slm_cli.text.tokenizer import Tokenizer
-from slm_cli.train.answering import answer, user_prompt
+from slm_cli.train.answering import answer, takes_questions, user_prompt
 from slm_cli.train.callback import Comparison
 
 UNRELATED_QUESTION = "What is the capital of France?"
@@ -52,10 +52,10 @@ def make_previews(engine: Engine, data: TrainingData, own_prompt: str) -> list[P
     held_out = next((part.corpus for part in data.validation if part.corpus), None)
     previews: list[Preview] = []
     if held_out and held_out.is_chat:
-        previews += _conversations(held_out, data.tokenizer, data.spec.sources[0].as_pairs, data.max_length)
+        previews += _conversations(held_out, data.tokenizer, data.spec.sources[0].as_pairs)
     elif held_out:
-        previews += _passages(held_out)
-    if data.tokenizer.chat_template:
+        previews += _passages(held_out, min(_TEXT_PROMPT_TOKENS, max(1, engine.context // 2)))
+    if takes_questions(data.tokenizer):
         prompt = user_prompt(data.tokenizer, UNRELATED_QUESTION)
         previews.append(Preview("Unrelated", prompt.text, prompt.ids, is_turn=True))
     if own_prompt or not previews:
@@ -86,31 +86,30 @@ def _own_preview(engine: Engine, text: str, is_chat: bool) -> Preview:
     return Preview("Prompt", text, prompt.ids, is_chat)
 
 
-def _conversations(
-    corpus: Corpus, tokenizer: Tokenizer, as_pairs: bool, max_length: int
-) -> Iterator[Preview]:
+def _conversations(corpus: Corpus, tokenizer: Tokenizer, as_pairs: bool) -> Iterator[Preview]:
     """Each up to its first trained reply. Of a pair, the chosen side."""
     candidates = range(0, len(corpus.conversation_numbers), 2 if as_pairs else 1)
     for index in candidates[:: max(1, len(candidates) // _HELD_OUT_PROMPTS)][:_HELD_OUT_PROMPTS]:
         ids, is_target = corpus.sequence(index)
         start = int(is_target.argmax())
         end = start + int(np.append(is_target[start:], False).argmin())
-        if start < max_length:
-            prompt, reply = ids[:start].tolist(), ids[start:end].tolist()
-            expected = tokenizer.decode([token for token in reply if token not in tokenizer.stop_ids])
-            yield Preview("Held out", _last_question(tokenizer, prompt), prompt, True, expected)
+        prompt, reply = ids[:start].tolist(), ids[start:end].tolist()
+        expected = tokenizer.decode([token for token in reply if token not in tokenizer.stop_ids])
+        yield Preview("Held out", _last_question(tokenizer, prompt), prompt, True, expected)
 
 
 def _last_question(tokenizer: Tokenizer, ids: list[int]) -> str:
     """The text of a prompt, without what the template puts before and after the user's last message."""
+    if not takes_questions(tokenizer):
+        return tokenizer.decode(ids)
     before, _, after = tokenizer.decode(user_prompt(tokenizer, SENTINEL).ids).partition(SENTINEL)
     text = tokenizer.decode(ids).removeprefix(before).removesuffix(after)
     header = before[before.rstrip().rfind("\n") + 1 :]  # such as "user\n"
     return text.rpartition(f"\n{header}")[2] if header.strip() else text
 
 
-def _passages(corpus: Corpus) -> Iterator[Preview]:
-    decode, step = corpus.tokenizer.decode, max(len(corpus) // _HELD_OUT_PROMPTS, _TEXT_PROMPT_TOKENS)
+def _passages(corpus: Corpus, length: int) -> Iterator[Preview]:
+    step = max(len(corpus) // _HELD_OUT_PROMPTS, length)
     for start in range(0, len(corpus), step)[:_HELD_OUT_PROMPTS]:
-        ids = corpus.read(start, start + _TEXT_PROMPT_TOKENS).tolist()
-        yield Preview("Held out", decode(ids), ids, is_turn=False)
+        ids = corpus.read(start, start + length).tolist()
+        yield Preview("Held out", corpus.tokenizer.decode(ids), ids, is_turn=False)

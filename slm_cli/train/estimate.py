@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 from slm_cli.arch.config import ModelConfig
+from slm_cli.data.prefix_tree import build_tree, documents_by_row, split_groups
 from slm_cli.model.device import pick_device
 from slm_cli.numbers import short_count, short_duration
 from slm_cli.progress import Progress
@@ -12,7 +13,7 @@ from slm_cli.recipe import Recipe
 from slm_cli.train import hardware as hw
 from slm_cli.train import memory
 from slm_cli.train.callback import RunEstimate
-from slm_cli.train.execution import Execution
+from slm_cli.train.execution import Execution, runs_flat
 from slm_cli.train.finetuning import Pretrained
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.hyperparameters import Hyperparameters, choose_context, choose_hyperparameters
@@ -62,9 +63,14 @@ def estimate_plan(
 ) -> RunEstimate:
     """With `execution`, as the run is really set up."""
     micro_batch = execution.micro_batch if execution else None
-    estimate = _estimate(plan.recipe, plan.config, plan.hparams, hardware, ranks, micro_batch)
+    estimate = _estimate(
+        plan.recipe, plan.config, plan.hparams, hardware, ranks, micro_batch, plan.longest_window
+    )
+    work = _share_of_work(plan, execution.is_flat if execution else runs_flat(plan, hardware))
     return replace(
         estimate,
+        seconds=estimate.seconds and estimate.seconds * (1 if plan.hparams.minutes else work),
+        peak_tokens_per_s=estimate.peak_tokens_per_s / work,
         tokenizer=plan.data.tokenizer.kind,
         data=plan.data.summary,
         is_held_out=plan.data.is_held_out,
@@ -72,6 +78,20 @@ def estimate_plan(
         reason=plan.auto.reason if plan.auto else None,
         hardware=", ".join([estimate.hardware, *(execution.features if execution else ())]),
     )
+
+
+def _share_of_work(plan: Plan, is_flat: bool) -> float:
+    """A step's arithmetic, as a share of that for training every weight on every position."""
+    config, hparams = plan.config, plan.hparams
+    share = 2 / 3 if hparams.lora else 1.0  # frozen weights need no gradient
+    if not is_flat:
+        return share
+    batch = plan.batch(1)
+    (groups,) = split_groups([[each] for row in documents_by_row(batch) for each in row], batch.inputs.size)
+    tree = build_tree([document for (document,) in groups])
+    whole, head = hw.flops_per_token(config, hparams.context), 6 * config.vocab_size * config.n_embd
+    flops = len(tree.ids) * (whole - head) + len(tree.target_ids) * head
+    return share * flops / (hparams.batch_tokens * whole)
 
 
 def estimate_recipe(
@@ -99,6 +119,7 @@ def _estimate(
     hardware: hw.Hardware,
     ranks: int,
     micro_batch: int | None = None,
+    longest_window: int = 0,
 ) -> RunEstimate:
     train, context = recipe.train, hparams.context
     micro_batch = micro_batch or memory.choose_micro_batch(config, train, hardware, context)
@@ -119,7 +140,7 @@ def _estimate(
         reason=None,
         micro_batch=micro_batch,
         hardware=f"{name}, {hardware.precision}",
-        memory=memory.estimate_memory(config, train, hardware, micro_batch * context),
+        memory=memory.estimate_memory(config, train, hardware, max(micro_batch * context, longest_window)),
         seconds=seconds or None,
         peak_tokens_per_s=peak_tokens_per_s,
     )

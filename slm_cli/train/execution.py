@@ -56,12 +56,15 @@ def choose_execution(
     passes = hparams.steps * math.ceil(rows / micro_batch)
     tokens = micro_batch * hparams.context
 
-    if _runs_flat(plan, hardware, last_save):
-        if settings.compile is True:
-            log.warning("train.compile does not apply: this run's steps differ in shape.")
+    checkpoints = settings.activation_checkpointing
+    has_long_rows = plan.longest_window > hparams.context
+    if has_long_rows or (settings.init_from and plan.data.is_chat):
         # One conversation cannot be split between passes, however long it is.
         least_memory = memory.estimate_memory(config, settings, hardware, plan.longest_window)
-        checkpoints = settings.activation_checkpointing or least_memory > memory.room(hardware)
+        checkpoints = checkpoints or least_memory > memory.room(hardware)
+    if runs_flat(plan, hardware, last_save):
+        if settings.compile is True:
+            log.warning("train.compile does not apply to DPO, whose steps differ in shape.")
         return Execution(micro_batch, False, False, is_flat=True, checkpoints_activations=checkpoints)
 
     is_graphed = False
@@ -70,9 +73,8 @@ def choose_execution(
         is_launch_bound = seconds.at_typical_mfu < 2 * seconds.launching
         # A graph keeps its activations' memory for itself, so validation needs room beside it.
         has_room = memory.estimate_memory(config, settings, hardware, tokens) < hardware.memory / 2
-        can_capture = (
-            ranks == 1 and rows <= _MAX_GRAPHED_PASSES * micro_batch and not settings.activation_checkpointing
-        )
+        can_capture = ranks == 1 and rows <= _MAX_GRAPHED_PASSES * micro_batch
+        can_capture = can_capture and not checkpoints and not has_long_rows
         is_graphed = can_capture and is_launch_bound and has_room
 
         floor = 0.0 if is_graphed else seconds.launching
@@ -86,16 +88,17 @@ def choose_execution(
         repays_compiling = before["compiled"]
     wants_compiling = repays_compiling if settings.compile == "auto" else settings.compile
     is_compiled = wants_compiling and _can_compile(hardware, is_required=settings.compile is True)
-    return Execution(micro_batch, is_compiled, is_graphed, False, settings.activation_checkpointing)
+    return Execution(micro_batch, is_compiled, is_graphed, checkpoints_activations=checkpoints)
 
 
-def _runs_flat(plan: Plan, hardware: hw.Hardware, last_save: Mapping[str, Any] | None) -> bool:
+def runs_flat(plan: Plan, hardware: hw.Hardware, last_save: Mapping[str, Any] | None = None) -> bool:
     """A CPU is bound by arithmetic, which prefix trees save. A GPU gains more from fixed shapes."""
-    if plan.hparams.task == "dpo" or plan.longest_window > plan.hparams.context:
+    if plan.hparams.task == "dpo":
         return True
     if hardware.device.type != "cpu" or not plan.data.is_chat or plan.recipe.train.compile is True:
         return False
-    return not last_save or last_save.get("flat", False) or last_save.get("device", "cpu") != "cpu"
+    was_dense_on_a_cpu = last_save and last_save.get("device", "cpu") == "cpu" and not last_save.get("flat")
+    return not was_dense_on_a_cpu
 
 
 def _can_compile(hardware: hw.Hardware, is_required: bool) -> bool:

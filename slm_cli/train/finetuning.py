@@ -12,6 +12,7 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.data.training import TrainingData, Windows
 from slm_cli.recipe import TrainSection
 from slm_cli.text.tokenizer import Tokenizer
+from slm_cli.train.answering import takes_questions
 
 LEAST_BATCH_TOKENS = 512
 LEAST_BATCH_CONVERSATIONS = 4
@@ -22,9 +23,10 @@ _RATES = {("sft", False): 3e-4, ("sft", True): 1e-3, ("dpo", False): 3e-5, ("dpo
 _REFERENCE_RMS, _REFERENCE_WIDTH = 0.19, 576
 _MAX_RATE_FACTOR = 4
 
-_REHEARSAL_SHARE, _LEAST_REHEARSAL_SHARE = 0.15, 0.02
+_REHEARSAL_SHARE, _LEAST_REHEARSAL_SHARE, _MOST_REHEARSAL_SHARE = 0.15, 0.02, 0.4
 _TEXT_TOKENS_PER_CONVERSATION = 128
-_MAX_REHEARSALS = 1000  # conversations in a run, so each everyday prompt a handful of times
+# Conversations in a run. Fewer do not hold a model's manners, and more repeat the same prompts too often.
+_LEAST_REHEARSALS, _MOST_REHEARSALS = 120, 1000
 
 
 class Pretrained(NamedTuple):
@@ -32,13 +34,13 @@ class Pretrained(NamedTuple):
 
     weight_rms: float
     """The typical size of a weight in its blocks, which differs tenfold between families."""
-    has_chat_template: bool
+    takes_questions: bool
 
     @classmethod
     def of(cls, config: ModelConfig, weights: Mapping[str, np.ndarray], tokenizer: Tokenizer) -> Self:
         middle = [name for name in adapted_matrices(config) if f".{config.n_layer // 2}." in name]
         sizes = [math.sqrt(np.square(weights[name][::8].astype(np.float32)).mean()) for name in middle]
-        return cls(statistics.median(sizes), bool(tokenizer.chat_template))
+        return cls(statistics.median(sizes), takes_questions(tokenizer))
 
 
 def uses_finetuning_defaults(train: TrainSection, data: TrainingData | None) -> bool:
@@ -70,7 +72,8 @@ def choose_rehearsal(train: TrainSection, pretrained: Pretrained | None, convers
     """The share of a run's windows that rehearse. `conversations` is how many it trains on, repeats too."""
     if train.rehearsal != "auto":
         return train.rehearsal
-    if not (pretrained and pretrained.has_chat_template) or train.task == "dpo":
+    if not (pretrained and pretrained.takes_questions) or train.task == "dpo":
         return 0.0  # DPO's own loss holds the model near its reference
-    share = min(_REHEARSAL_SHARE, _MAX_REHEARSALS / max(conversations, 1))
-    return round(max(share, _LEAST_REHEARSAL_SHARE), 2)
+    rehearsals = min(max(_REHEARSAL_SHARE * conversations, _LEAST_REHEARSALS), _MOST_REHEARSALS)
+    share = rehearsals / (rehearsals + conversations)
+    return round(min(max(share, _LEAST_REHEARSAL_SHARE), _MOST_REHEARSAL_SHARE), 2)

@@ -5,12 +5,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from slm_cli.data.prefix_tree import split_groups
 from slm_cli.data.training import Batch
 from slm_cli.errors import SlmError
 from slm_cli.model.transformer import Transformer
 from slm_cli.progress import Progress, silent
-from slm_cli.train.flat import FlatBatch
 from slm_cli.train.plan import Plan
 from slm_cli.train.step import TrainStep
 from slm_cli.train.tasks import DirectPreference, PairLogprobs, pair_key
@@ -54,9 +52,9 @@ def complete_reference(
         pairs = task.groups(batch, world.shard(len(batch.inputs)))
         if number:  # the first batch is always scored, which shows whether the model is still the same
             pairs = [pair for pair in pairs if pair_key(pair) not in known]
-        for part in split_groups(pairs, train_step.micro_batch_size * plan.hparams.context):
-            logprobs = task.pair_logprobs(model, FlatBatch(part)).tolist()
-            found.update(zip(map(pair_key, part), map(tuple, logprobs), strict=True))
+        for part in train_step.split(pairs):
+            logprobs = task.pair_logprobs(model, part).tolist()
+            found.update(zip(map(pair_key, part.groups), map(tuple, logprobs), strict=True))
     model.train(was_training)
     found = {key: value for part in world.gather_objects(found) for key, value in part.items()}
     for key in found.keys() & known.keys():

@@ -4,7 +4,7 @@ A model that sees only one task learns to treat every prompt as that task. Its o
 new, and so keep it answering as it did.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,9 +19,10 @@ from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.train.answering import answer, user_prompt
 from slm_cli.train.finetuning import conversations_per_window
 
-_ANSWER_TOKENS = 40  # it is a reply's opening that decides its manner
-_LEAST_PROMPTS = 16
-_LEAST_FINISHED_SHARE = 1 / 8
+# A reply's opening decides its manner, so many short answers keep more than a few long ones would.
+# The long ones keep the model from stopping early.
+_LONG_ANSWER_TOKENS, _SHORT_ANSWER_TOKENS = 48, 10
+_LONG_ANSWERS = 16
 _QUOTA_SCALE = 10_000
 
 
@@ -44,8 +45,9 @@ class Rehearsal:
         return {"rehearsal.ids": self.ids, "rehearsal.is_target": self.is_target, "rehearsal.ends": self.ends}
 
     def chats(self, tokenizer: Tokenizer) -> bool:
-        """Some base models come with a chat template, but never end a reply."""
-        return bool(np.isin(self.ids[self.ends - 1], tokenizer.stop_ids).mean() >= _LEAST_FINISHED_SHARE)
+        """Some base models come with a chat template, but never end a reply. Reasoning takes longer."""
+        reasons = tokenizer.token_id("</think>") is not None
+        return reasons or bool(np.isin(self.ids[self.ends - 1], tokenizer.stop_ids).any())
 
     def mixed_into(self, data: Windows, share: float, context: int, tokenizer: Tokenizer) -> Windows:
         corpus = Corpus([self.ids], tokenizer, "", is_chat=True, ends=self.ends, targets=self.is_target)
@@ -66,13 +68,16 @@ def everyday_prompts() -> list[str]:
 
 def make_rehearsal(engine: Engine, wanted: int, context: int, progress: Progress) -> Rehearsal | None:
     """About `wanted` conversations, of at most `context` tokens. None if no prompt leaves room to answer."""
-    texts: Sequence[str] = everyday_prompts()[: max(wanted, _LEAST_PROMPTS)]
+    texts = everyday_prompts()[: max(wanted, _LONG_ANSWERS)]
     prompts = [user_prompt(engine.tokenizer, text) for text in texts]
     prompts = [prompt for prompt in prompts if len(prompt.ids) < context]
     if not prompts:
         return None
+    completions = answer(engine, prompts[:_LONG_ANSWERS], _LONG_ANSWER_TOKENS, progress)
+    completions += answer(engine, prompts[_LONG_ANSWERS:], _SHORT_ANSWER_TOKENS, progress)
     ids, is_target, ends = [], [], []
-    for prompt, completion in zip(prompts, answer(engine, prompts, _ANSWER_TOKENS, progress), strict=True):
+    for index in np.random.default_rng(0).permutation(len(prompts)):  # spreads the long ones over the windows
+        prompt, completion = prompts[index], completions[index]
         reply = completion.token_ids[: context + 1 - len(prompt.ids)]
         ids += prompt.ids + reply
         is_target += [False] * len(prompt.ids) + [True] * len(reply)

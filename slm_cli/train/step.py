@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from slm_cli.arch.config import IGNORED
-from slm_cli.data.prefix_tree import split_groups
+from slm_cli.data.prefix_tree import Group, documents_by_row, split_groups
 from slm_cli.data.training import Batch
 from slm_cli.errors import SlmError, is_out_of_memory
 from slm_cli.model.arrays import to_device
 from slm_cli.model.transformer import Transformer
 from slm_cli.train.distributed import World
-from slm_cli.train.flat import FlatBatch
+from slm_cli.train.flat import FlatBatch, max_nodes
 from slm_cli.train.hardware import seed_generators
 from slm_cli.train.hyperparameters import Hyperparameters
 from slm_cli.train.memory import balanced_micro_batch
@@ -155,19 +155,39 @@ class TrainStep:
     def flat_batches(self, batch: Batch) -> list[FlatBatch]:
         """This rank's documents. Ranks may differ in their number of passes, as only the last exchanges."""
         groups = self.task.groups(batch, self.world.shard(len(batch.inputs)))
-        parts = split_groups(groups, self.micro_batch_size * self.hparams.context)
-        return [FlatBatch(part) for part in parts or [[]]]
+        return self.split(groups) or [FlatBatch([])]
+
+    def split(self, groups: Sequence[Group]) -> list[FlatBatch]:
+        limit = max_nodes(self.micro_batch_size * self.hparams.context, self.world.device)
+        return list(map(FlatBatch, split_groups(groups, limit)))
 
     def dense_batches(self, batch: Batch) -> list[MicroBatch]:
-        """This rank's rows, on the device. Every rank gets as many micro-batches, if need be of padding."""
-        shard, result = self.world.shard(len(batch.inputs)), []
-        for start in range(shard.start, shard.stop, self.micro_batch_size):
-            rows = slice(start, min(start + self.micro_batch_size, shard.stop))
-            inputs = self._to_device(batch.inputs[rows], padding=0)
-            targets = self._to_device(batch.targets[rows], padding=IGNORED)
-            documents = None if batch.documents is None else self._to_device(batch.documents[rows], padding=0)
+        """This rank's rows, on the device. A rank that has too few gets padding."""
+        shard, context = self.world.shard(len(batch.inputs)), self.hparams.context
+        rows = np.arange(len(batch.inputs))[shard]
+        is_long = (batch.targets[rows, context:] != IGNORED).any(axis=1)
+        result = [self._long_row(batch, row) for row in rows[is_long]]
+        rows, size = rows[~is_long], self.micro_batch_size
+        for start in range(0, shard.stop - shard.start - len(result), size):
+            part = np.s_[rows[start : start + size], :context]
+            inputs = self._to_device(batch.inputs[part], padding=0)
+            targets = self._to_device(batch.targets[part], padding=IGNORED)
+            documents = None if batch.documents is None else self._to_device(batch.documents[part], padding=0)
             result.append(MicroBatch(inputs, targets, documents))
         return result
+
+    def _long_row(self, batch: Batch, row: int) -> MicroBatch:
+        """A conversation that exceeds the context is alone in its row, and so needs no mask."""
+        ((document,),) = documents_by_row(batch, slice(row, row + 1))
+        length = len(document.inputs)
+        # Each shape is compiled anew, so there are only a few.
+        width = min(2 ** math.ceil(math.log2(length)), self.model.config.block_size)
+        padding = (0, width - length if self._static_shapes else 0)
+        inputs = np.pad(document.inputs, padding)
+        targets = np.pad(document.targets, padding, constant_values=IGNORED)
+        return MicroBatch(
+            to_device(inputs[None], self.world.device), to_device(targets[None], self.world.device)
+        )
 
     def _to_device(self, rows: np.ndarray, padding: int) -> Tensor:
         least_rows = self.micro_batch_size if self._static_shapes else 1

@@ -26,7 +26,8 @@ COMMAND = ("train", "chat", "--init-from=base.safetensors", "--data=chat.jsonl",
 def _project(here, monkeypatch):
     write_tuning_project()
     monkeypatch.setattr(comparison, "_ANSWER_TOKENS", 4)
-    monkeypatch.setattr(rehearsal, "_ANSWER_TOKENS", 6)
+    monkeypatch.setattr(rehearsal, "_LONG_ANSWER_TOKENS", 6)
+    monkeypatch.setattr(rehearsal, "_SHORT_ANSWER_TOKENS", 3)
 
 
 @pytest.fixture

@@ -12,10 +12,11 @@ from slm_cli.data.prefix_tree import Document, build_tree, split_groups
 from slm_cli.model import frozen, layers, tree_attention
 from slm_cli.model.lora import lora_model
 from slm_cli.model.transformer import Transformer
+from slm_cli.train import flat as flat_module
 from slm_cli.train.flat import FlatBatch
 from slm_cli.train.tasks import DirectPreference, LanguageModelling, MicroBatch, pair_key
 from tests.models import FAMILY_BLOCKS, random_weights, small_config
-from tests.train.steps import distance
+from tests.train.steps import distance, train_step
 from tests.train.tuning import packed
 
 BLOCKS = ["smolgpt", "gpt2", "sprint", *FAMILY_BLOCKS]
@@ -36,7 +37,7 @@ PAIRS = [
 
 @pytest.fixture(autouse=True)
 def _several_blocks_and_slices(monkeypatch):
-    monkeypatch.setitem(tree_attention._BLOCK_QUERIES, "cpu", 8)
+    monkeypatch.setattr(tree_attention, "_BLOCK_QUERIES", 8)
     monkeypatch.setattr(frozen, "_SLICE_VALUES", 5000)
 
 
@@ -65,10 +66,39 @@ def build(name):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_language_modelling_is_as_if_each_conversation_were_alone(name):
+@pytest.mark.parametrize("block_sparse_devices", [("cpu",), ()], ids=["in blocks", "masked, as on a GPU"])
+def test_language_modelling_is_as_if_each_conversation_were_alone(monkeypatch, name, block_sparse_devices):
+    monkeypatch.setattr(flat_module, "_BLOCK_SPARSE_DEVICES", block_sparse_devices)
     model, task = build(name), LanguageModelling(torch.float32, 16)
     wanted = -sum(logprob(model, *document) for pair in PAIRS for document in pair)
     assert_same(task.loss(model, flat(task)), wanted, model)
+
+
+@pytest.mark.parametrize("static_shapes", [False, True])
+def test_dense_steps_give_a_long_conversation_a_pass_of_its_own(static_shapes):
+    subject = train_step(micro_batch=2)  # its context is 12
+    subject._static_shapes = static_shapes
+    rows = [[(ending(5), 2), (ending(8), 3)], [(ending(41), 30)], [(ending(13), 1)], [(ending(7), 4)]]
+    parts = subject.micro_batches(packed(rows))
+    shapes = [(1, 48), (2, 12), (2, 12)] if static_shapes else [(1, 40), (2, 12), (1, 12)]
+    assert [part.inputs.shape for part in parts] == shapes
+    wanted = -sum(logprob(subject.model, *document) for row in rows for document in row)
+    assert_same(sum(subject.task.loss(subject.model, part) for part in parts), wanted, subject.model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_lora_in_16_bits_has_nearly_the_same_gradients(dtype):
+    config, results = small_config("gpt2"), []
+    for each in (torch.float32, dtype):
+        torch.manual_seed(0)
+        model, task = (
+            lora_model(config, random_weights(config), Lora(4, 8), each),
+            LanguageModelling(each, 16),
+        )
+        results.append(
+            gradients(task.loss(model, flat(task)), (p for p in model.parameters() if p.requires_grad))
+        )
+    assert distance(*results) < 0.05
 
 
 def test_an_edited_attention_is_run_and_not_bypassed(monkeypatch):

@@ -13,6 +13,7 @@ from slm_cli.checkpoint.native import load_native
 from slm_cli.cli.allocator import LEAN_MALLOC
 from tests.runs import column, command, run, start, wait_for
 from tests.train.soak import soak
+from tests.train.tuning import tune, write_tuning_project
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 
@@ -37,6 +38,17 @@ def started(here, *args):
 def assert_same_curve(first, second):
     for name in ("loss", "val_loss"):
         assert column(first, name) == pytest.approx(column(second, name), abs=2e-3)
+
+
+def test_two_ranks_share_dpo_with_adapters(here):
+    write_tuning_project()
+    # Three pairs do not divide between the ranks, and one held-out pair leaves a rank without any.
+    settings = ("train.lora_rank=4", "train.batch_tokens=384", "train.micro_batch=1", "train.eval_tokens=1")
+    settings += ("train.steps=3", "train.lr=0.003", "train.precision=fp32")
+    tune("dpo", *settings, out="alone")
+    options = ("--init-from=base.safetensors", "--data=dpo.jsonl", "--out=run", "--device=cpu", "--nproc=2")
+    finish(start("train", "dpo", *options, *(f"--set={setting}" for setting in settings)))
+    assert_same_curve(here / "run", here / "alone")
 
 
 @pytest.mark.parametrize("nproc", ["1", "2"])
