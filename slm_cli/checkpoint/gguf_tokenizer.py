@@ -177,10 +177,11 @@ def _byte_level(entries: _Entries, tokens: list[str], types: list[int]) -> Token
 
 
 def _from_definition(definition: Definition, tokens: list[str], types: list[int]) -> Tokenizer:
+    ordinary = {TokenType.NORMAL, TokenType.BYTE}
     definition["added_tokens"] = [
         added_token(token, tokens[token], special=kind != TokenType.USER_DEFINED)
         for token, kind in enumerate(types)
-        if kind not in (TokenType.NORMAL, TokenType.BYTE)
+        if kind not in ordinary
     ]
     return hf_tokenizer(json.dumps(definition, ensure_ascii=False, separators=(",", ":")).encode())
 
@@ -210,8 +211,11 @@ def _sentencepiece(entries: _Entries, tokens: list[str], types: list[int]) -> To
     model.trainer_spec.byte_fallback = TokenType.BYTE in types
     model.normalizer_spec.add_dummy_prefix = adds_space
     model.normalizer_spec.remove_extra_whitespaces = False
-    add_piece = model.pieces.add
+    add_piece, control = model.pieces.add, int(TokenType.CONTROL)
     for token, score, kind in zip(tokens, scores, types, strict=False):
+        # llama.cpp's converter turns Gemma's 6,000 reserved tokens into controls, which are slow to escape.
+        if kind == control and not adds_space and token.startswith("<unused"):
+            kind = TokenType.USER_DEFINED
         add_piece(piece=token.replace(" ", SPACE_MARK), score=score, type=kind)
     # After a user-defined token llama.cpp adds the space again, as we do after an added token.
     restarting = [

@@ -95,8 +95,10 @@ class Pipeline:
     def size(self) -> int:
         """One more than the highest id."""
         count: int = self._compiled.get_vocab_size(with_added_tokens=False)
-        if count and self.token(count - 1) is not None and self.token(count) is None:
-            return max(count, max(self.added_tokens, default=0) + 1)
+        size = max(count, max(self.added_tokens, default=0) + 1)
+        is_last = self.token(count) is None or count in self.added_tokens
+        if count and self.token(count - 1) is not None and is_last and self.token(size) is None:
+            return size
         ids: list[int] = list(self._compiled.get_vocab().values())  # slower, but right with gaps too
         return max(ids, default=-1) + 1
 

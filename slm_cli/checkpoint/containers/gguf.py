@@ -31,7 +31,8 @@ _NUMBERS = {
 _UNQUANTIZED = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MAX_DIMENSIONS = 4
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
-_CHUNK_VALUES = 1 << 17  # dequantised at a time, so that the temporary arrays stay in the cache
+_CHUNK_VALUES = 1 << 18  # dequantised at a time, so that the temporary arrays stay in the cache
+_KEPT_BYTES = 1 << 24
 _MAX_THREADS = 4  # more would only wait for the interpreter lock
 
 
@@ -208,6 +209,9 @@ def _dequantize(data: np.ndarray, kind: GGMLQuantizationType) -> np.ndarray:
     blocks = data.reshape(-1, block_bytes)
     values = np.empty((len(blocks), block_values), np.float16)
     step = _CHUNK_VALUES // block_values
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise each chunk's
+    # temporary arrays would be returned to the system and faulted in again, which takes most of the time.
+    np.empty(_KEPT_BYTES, np.uint8)
 
     def convert(first: int) -> None:
         chunk = slice(first, first + step)
