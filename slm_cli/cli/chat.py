@@ -63,10 +63,14 @@ def chat(
     engine, sampling = shared.load_to_generate(load, compile, texts or None, options | constraint)
     if not engine.tokenizer.chat_template:
         notice("This model has no chat template. Unless it was tuned on conversations, expect poor replies.")
-    as_json = json or sampling.logprobs
-    show: Show = (
-        shared.print_completions if as_json else partial(_print_replies, rule="---\n" if rows else "")
-    )
+
+    def show(events: Iterable["str | Completion"]) -> None:
+        events = shared.report_cuts(events, sampling)
+        if json or sampling.logprobs:
+            shared.print_completions(events)
+        else:
+            _print_replies(events, sampling, rule="---\n" if rows else "")
+
     if rows:
         show(
             engine.stream(reply_prompts(engine, [(row.place, row.chat) for row in rows], sampling), sampling)
@@ -104,12 +108,12 @@ def _converse(conversation: "Conversation", prompt: str | None, sampling: Sampli
                 notice(f"Error: {error}", style="red")
 
 
-def _print_replies(events: Iterable["str | Completion"], rule: str) -> None:
+def _print_replies(events: Iterable["str | Completion"], sampling: Sampling, rule: str) -> None:
     opening = ""
     for event in events:
         shared.write(opening + (event if isinstance(event, str) else "\n"))
         opening = "" if isinstance(event, str) else rule
-        if not isinstance(event, str) and event.finish_reason == "length":
+        if not isinstance(event, str) and event.finish_reason == "length" and not sampling.is_constrained:
             notice(f"The reply was cut at {len(event.token_ids):,} tokens (--max-new-tokens).", style="dim")
 
 

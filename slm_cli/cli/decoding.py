@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import wraps
 from inspect import Parameter, Signature, signature
@@ -221,17 +222,16 @@ def report_defaults(model: "Model", options: SamplingOptions) -> None:
 
 
 def report_cuts(events: Iterable["str | Completion"], sampling: Sampling) -> Iterator["str | Completion"]:
-    """Pass events on, and say at the end if the length limit left constrained output unfinished."""
-    cut = 0
+    """Pass events on, and say at the end if any constrained output did not end by itself."""
+    cut: Counter[str] = Counter()
     for event in events:
-        cut += not isinstance(event, str) and event.finish_reason == "length"
+        if sampling.is_constrained and not isinstance(event, str) and event.finish_reason != "eos":
+            cut[event.finish_reason] += 1
         yield event
-    if cut and sampling.is_constrained:
-        which = "The output was" if cut == 1 else f"{cut:,} outputs were"
-        notice(
-            f"{which} cut at {sampling.max_new_tokens:,} tokens, and may not match. Raise --max-new-tokens.",
-            style="yellow",
-        )
+    causes = {"length": f"at {sampling.max_new_tokens:,} tokens (--max-new-tokens)", "stop": "by --stop"}
+    for reason, count in cut.items():
+        which = "The output was" if count == 1 else f"{count:,} outputs were"
+        notice(f"{which} cut {causes[reason]}, and may not match.", style="yellow")
 
 
 def write(text: str) -> None:

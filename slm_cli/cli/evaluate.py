@@ -66,8 +66,8 @@ def evaluate(
         raise UsageError("Give either --data SRC, --choices FILE or --answers FILE, and not two of them.")
     if not answers and (misses or variables or any(value is not None for value in constraint.values())):
         raise UsageError("--misses, --chat-template-kwargs, --json-schema and --regex need --answers FILE.")
-    if answers and (context or limit):
-        raise UsageError("--context and --max-tokens do not apply to --answers. Leave them out.")
+    if answers and (context or limit or exclude or text_field != "text"):
+        raise UsageError("--context, --max-tokens, --exclude and --text-field do not apply to --answers.")
     with progress_bar() as progress:
         if answers:
             sampling = Sampling(

@@ -3,8 +3,10 @@
 import os
 import re
 import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import typer
 
@@ -50,7 +52,7 @@ def serve(
 
     key, origins = _key(api_key), tuple(map(_origin, allow_origin or ()))
     with bind(host, port, has_key=key is not None) as listener:
-        names = tuple(re.sub(r":\d+$", "", name.lower()) for name in allow_host or ())
+        names = tuple(map(_host_name, allow_host or ()))
         is_local = is_loopback(listener.getsockname()[0])
         access = Access(key, (host.lower(), *names) if is_local or names else None, origins)
         model = load.model(compile)
@@ -78,6 +80,13 @@ def _key(given: str | None) -> str | None:
             "The API key must be one word of ASCII letters, digits and signs, and cannot be empty."
         )
     return key
+
+
+def _host_name(given: str) -> str:
+    with suppress(ValueError):
+        if (name := urlsplit(given if "//" in given else f"//{given}").hostname) and "*" not in name:
+            return name
+    raise UsageError(f"--allow-host takes one name, such as llm.example.org or [fd00::1], not {given}.")
 
 
 def _origin(url: str) -> str:

@@ -1,6 +1,7 @@
 """Conversations: fitting one into the context, and remembering its turns."""
 
 import logging
+import re
 from bisect import bisect_left
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from itertools import groupby
@@ -76,13 +77,26 @@ def reply_prompts(engine: Engine, chats: Iterable[tuple[str, Chat]], sampling: S
 
 def with_defaults(chat: Chat, template: ChatTemplate, is_constrained: bool) -> Chat:
     """A grammar holds from the first token, so a template that can leave out reasoning is told to."""
+    _check_switches(chat.variables, template)
     if not is_constrained or "enable_thinking" not in template.source:
         return chat
     if chat.variables.get("enable_thinking"):
         raise UsageError(
-            "A reply that follows a schema or a regex has no place for reasoning. Leave out enable_thinking."
+            "A reply that must follow a schema, a regex or a tool has no place for reasoning. "
+            "Leave out enable_thinking."
         )
     return Chat(chat.messages, {**chat.variables, "enable_thinking": False})
+
+
+def _check_switches(variables: Mapping[str, Any], template: ChatTemplate) -> None:
+    """A misspelt switch would do nothing. Clients send `enable_thinking` to any model, so that one passes."""
+    if not isinstance(variables.get("enable_thinking", False), bool):
+        raise UsageError("enable_thinking must be true or false, without quotes.")
+    for name in variables.keys() - {"tools", "documents", "enable_thinking"}:
+        is_read = re.search(rf"(?<![\w.]){re.escape(name)}\b", template.source)
+        if not is_read or name in ("messages", "add_generation_prompt"):
+            hint = " Did you mean enable_thinking?" if "think" in name else ""
+            raise UsageError(f"The model's chat template has no switch {name!r:.60}. Leave it out.{hint}")
 
 
 def fit_chat(engine: Engine, chat: Chat, sampling: Sampling) -> tuple[list[Message], Prompt]:

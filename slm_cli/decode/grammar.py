@@ -54,13 +54,18 @@ class Grammars:
         """A fresh mask. An error calls the grammar its `kind`."""
         with self._lock:
             vocabulary = self._vocabulary
-        return GrammarMask(self._compiled(lark, kind).deep_copy(), vocabulary)
+        if (matcher := self._compiled(lark, kind)) is None:
+            raise UsageError(
+                f"The {kind} takes more than {_COMPILER_SECONDS} seconds to compile. Simplify it."
+            )
+        return GrammarMask(matcher.deep_copy(), vocabulary)
 
     @cached_property
     def _vocabulary(self) -> "_Vocabulary":
         return _Vocabulary(self._tokenizer, self._vocab)
 
-    def _compile(self, lark: str, kind: str) -> "LLMatcher":
+    def _compile(self, lark: str, kind: str) -> "LLMatcher | None":
+        """None if it takes too long. That is cached too, since a compiler cannot be stopped."""
         from llguidance import LLMatcher, LLParserLimits
 
         vocabulary = self._vocabulary
@@ -71,9 +76,7 @@ class Grammars:
             lambda: LLMatcher(vocabulary.for_llguidance, lark, log_level=0, limits=limits)
         )
         if matcher is None:
-            raise UsageError(
-                f"The {kind} takes more than {_COMPILER_SECONDS} seconds to compile. Simplify it."
-            )
+            return None
         if matcher.is_error():
             raise UsageError(
                 f"Cannot use the {kind}: {_cause(matcher.get_error())}. Change or remove that part."
@@ -117,6 +120,10 @@ class GrammarMask:
 
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
+
+    def may_end(self) -> bool:
+        """Whether the tokens so far are a whole match."""
+        return self._matcher.is_accepting()
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -199,4 +206,6 @@ def _cause(error: str) -> str:
     cause = re.sub(r"^(error: |at \d+\(\d+\): (failed to compile JSON schema: )?)", "", lines[0])
     if cause == "NoExtensionBias":
         return "no text can match it"
+    if "coerce_one_of" in cause:
+        return "the branches of a oneOf may overlap, which only anyOf allows"
     return cause[:300].rstrip(". ")

@@ -1,6 +1,7 @@
 """A user's JSON schema as a rule of llguidance's Lark dialect."""
 
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,21 @@ _GAP = r" |\n[ \t]{0,32}"
 _HOLD_ONE_SCHEMA = ("items", "additionalProperties", "additionalItems")
 _HOLD_LISTS = ("prefixItems", "anyOf", "oneOf", "allOf")
 _HOLD_OBJECTS = ("properties", "patternProperties", "$defs", "definitions")
+_KEYWORDS = {
+    *("type", "enum", "const", "$ref", "required", "properties", "patternProperties", "pattern", "format"),
+    *("minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems", "multipleOf", "not", "if"),
+    *("exclusiveMinimum", "exclusiveMaximum", "minProperties", "maxProperties", "uniqueItems"),
+    *_HOLD_ONE_SCHEMA,
+    *_HOLD_LISTS,
+}
+_ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description", "x-guidance"}
+_NO_OPS: dict[str, tuple[Any, ...]] = {
+    "uniqueItems": (False,),
+    "propertyNames": (True, {}, {"type": "string"}),
+}
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]|\\[bB]")
+_MAX_EXACT = 2**53 - 1  # llguidance holds numbers as doubles
+_MAX_PATTERN_PROPERTIES = 32  # of one object; llguidance compares them in pairs
 _ADD_PROPERTIES = ("additionalProperties", "patternProperties", "minProperties")
 
 
@@ -35,8 +51,15 @@ def json_rule(schema: object, *, is_strict: bool = True) -> str:
     if len(text) > MAX_SCHEMA_CHARS:
         raise UsageError(f"The schema has {len(text):,} characters, and the limit is {MAX_SCHEMA_CHARS:,}.")
     copy = json.loads(text)
+    if copy.keys() - _ANNOTATIONS and copy.keys().isdisjoint(_KEYWORDS):
+        raise UsageError(
+            f"The schema has only the keys {', '.join(copy)[:200]}, and so would allow any JSON. Give the "
+            'schema itself, as in {"type": "object", "properties": {"age": {"type": "integer"}}}.'
+        )
     parts = list(_subschemas(copy))
     _check_size(parts)
+    for part in parts:
+        _adapt(part, is_strict)
     _close_objects(parts)
     options = copy.get("x-guidance", {})
     if not isinstance(options, dict):
@@ -52,6 +75,8 @@ def _check_size(parts: list[dict[str, Any]]) -> None:
         names = {str(name) for key in ("properties", "required") for name in _members(part.get(key))}
         others = [_members(part.get(key)) for key in (*_HOLD_LISTS, "$defs", "definitions")]
         count += len(names) + sum(map(len, others)) + len(part.keys() & _HOLD_ONE_SCHEMA)
+        if len(_members(part.get("patternProperties"))) > _MAX_PATTERN_PROPERTIES:
+            raise UsageError(f"An object may have at most {_MAX_PATTERN_PROPERTIES} patternProperties.")
         patterns |= {str(part.get("pattern", "")), *map(str, _members(part.get("patternProperties")))}
     if sum(map(len, patterns)) > MAX_REGEX_CHARS:
         raise UsageError(
@@ -61,6 +86,30 @@ def _check_size(parts: list[dict[str, Any]]) -> None:
         raise UsageError(
             f"The schema has more than {MAX_SCHEMA_PARTS:,} properties and subschemas. Make it smaller."
         )
+
+
+def _adapt(part: dict[str, Any], is_strict: bool) -> None:
+    """Remove keywords that llguidance refuses although they ask for nothing, and keep numbers exact."""
+    for key, values in _NO_OPS.items():
+        if key in part and part[key] in values:
+            del part[key]
+    if not is_strict and _LOOK_AROUND.search(str(part.get("pattern", ""))):
+        del part["pattern"]
+    for key, sign in (("maximum", 1), ("exclusiveMaximum", 1), ("minimum", -1), ("exclusiveMinimum", -1)):
+        if (
+            isinstance(part.get(key), int | float) and sign * part[key] > _MAX_EXACT
+        ):  # as for a 64-bit integer
+            part[key] = sign * _MAX_EXACT
+
+    def check(digits: str) -> None:
+        if abs(int(digits)) > _MAX_EXACT:
+            raise UsageError(
+                f"The schema's number {digits[:40]} is too large to match exactly. Make it a string."
+            )
+
+    keys = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+    if values := tuple(part[key] for key in keys if key in part):
+        json.loads(json.dumps(values), parse_int=check)
 
 
 def _members(value: object) -> Collection[Any]:
@@ -88,7 +137,8 @@ def _intersects(part: dict[str, Any]) -> bool:
     has_own = not part.keys().isdisjoint(("properties", "required", "minProperties", "items"))
     parts = part.get("allOf")
     is_wrapper = isinstance(parts, list) and len(parts) == 1  # as pydantic 1 writes a described $ref
-    return ("allOf" in part and not is_wrapper) or (has_own and (has_branches or is_wrapper))
+    may_overlap = "oneOf" in part and "discriminator" not in part  # closing would hide that both match
+    return may_overlap or ("allOf" in part and not is_wrapper) or (has_own and (has_branches or is_wrapper))
 
 
 def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:

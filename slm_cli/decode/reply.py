@@ -1,14 +1,14 @@
 """Takes a reply apart as it streams: reasoning, then text, then tool calls."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from slm_cli.decode.stops import StopFilter
 from slm_cli.text.chat import ChatTemplate
 from slm_cli.text.tool_calls import CallFormat, ToolCall
 
 _THINK, _END_THINK = "<think>", "</think>"
-_PROMPT_ENDING = 8  # tokens that hold an opening tag, even as bytes
+_PROMPT_ENDING = 10  # tokens that hold an opening tag and its newline, even as bytes
 
 
 class ReplyPart(NamedTuple):
@@ -21,13 +21,6 @@ def spelt_controls(template: ChatTemplate, calls: CallFormat | None) -> dict[int
     """The control tokens that `ReplyParser` must find in the text."""
     spelt = {token: name for token, name in template.reply_tags.items() if name in (_THINK, _END_THINK)}
     return spelt | {token: name for name, token in (calls.controls if calls else {}).items()}
-
-
-def opens_reasoning(template: ChatTemplate, prompt_ids: list[int]) -> bool:
-    """Whether the template has written the opening tag itself, as DeepSeek's does."""
-    tags, tokenizer = template.reply_tags, template.tokenizer
-    ending = "".join(tags.get(token) or tokenizer.decode([token]) for token in prompt_ids[-_PROMPT_ENDING:])
-    return ending.rstrip().endswith(_THINK)
 
 
 class ReplyParser:
@@ -45,8 +38,22 @@ class ReplyParser:
         self._opening = "" if may_reason and not in_reasoning else None  # held while it may become <think>
         self._reasoning = StopFilter([_END_THINK]) if may_reason and in_reasoning else None
         self._content = StopFilter([calls.trigger] if calls else [])
-        self._calls_text = ""
+        self._calls_text, self._has_text = "", False
         self._skips_space = self._reasoning is not None  # the newlines after a tag belong to neither part
+
+    @classmethod
+    def for_prompt(
+        cls,
+        template: ChatTemplate,
+        prompt_ids: list[int],
+        calls: CallFormat | None,
+        names: Collection[str] | None,
+        is_constrained: bool,
+    ) -> Self:
+        """A template may write the opening tag of the reasoning itself, as DeepSeek's does."""
+        tags, decode = template.reply_tags, template.tokenizer.decode
+        ending = "".join(tags.get(token) or decode([token]) for token in prompt_ids[-_PROMPT_ENDING:])
+        return cls(calls, names, may_reason=not is_constrained, in_reasoning=ending.rstrip().endswith(_THINK))
 
     def push(self, text: str, *, last: bool = False) -> ReplyPart:
         if self._opening is not None:
@@ -68,6 +75,10 @@ class ReplyParser:
             self._reasoning, self._skips_space = None, True
 
         text, content = self._without_leading_space(text), ""
+        if self._format and self._format.is_bare and not self._has_text and text.strip():
+            self._has_text = True
+            if not text.lstrip().startswith(self._format.trigger):
+                self._content = StopFilter([])
         if self._content.stopped:
             self._calls_text += text
         else:

@@ -50,7 +50,7 @@ class Sampling:
         object.__setattr__(self, "stop", stops)
         biases = {
             _number("a token id of logit_bias", Natural, token): _number("a logit_bias", _Bias, bias)
-            for token, bias in self.logit_bias.items()
+            for token, bias in (self.logit_bias or {}).items()
         }
         object.__setattr__(self, "logit_bias", biases)
         if self.top_logprobs or self.prompt_logprobs:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from slm_cli.decode.chat import fit_chat, with_defaults
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.prompts import ChatRow
-from slm_cli.decode.reply import ReplyParser, opens_reasoning, spelt_controls
+from slm_cli.decode.reply import ReplyParser, spelt_controls
 from slm_cli.decode.request import Completion, Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError
@@ -95,9 +95,7 @@ def _prepare(engine: Engine, row: ChatRow, reply: Message, sampling: Sampling) -
     template = engine.template
     calls = engine.call_format if reply.get("tool_calls") else None
     _, prompt = fit_chat(engine, with_defaults(row.chat, template, sampling.is_constrained), sampling)
-    parser = ReplyParser(
-        calls, may_reason=not sampling.is_constrained, in_reasoning=opens_reasoning(template, prompt.ids)
-    )
+    parser = ReplyParser.for_prompt(template, prompt.ids, calls, None, sampling.is_constrained)
     return prompt._replace(spelt=spelt_controls(template, calls)), parser
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from slm_cli.api import Model
+from slm_cli.data.messages import REASONING_FIELDS
 from slm_cli.decode.chat import read_conversation, with_defaults
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.grammar import GrammarMask
 from slm_cli.decode.json_schema import json_rule
-from slm_cli.decode.reply import ReplyParser, opens_reasoning, spelt_controls
+from slm_cli.decode.reply import ReplyParser, spelt_controls
 from slm_cli.decode.request import Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.serve.protocol import ApiError, ChatRequest, CompletionRequest, Function, GenerationRequest, Tool
@@ -17,6 +18,11 @@ from slm_cli.text.chat import Chat
 from slm_cli.text.tokenizer import PIECE
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's. A chat reply may fill the context.
+# With those that clients copy from a response or add for their own use, which no prompt shows.
+_MESSAGE_FIELDS = {
+    *("role", "content", "name", "tool_calls", "tool_call_id", "function_call", "refusal", *REASONING_FIELDS),
+    *("id", "annotations", "parsed", "cache_control", "provider_specific_fields", "metadata"),
+}
 _SAME_NAMES = (
     *("temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos", "regex", "logit_bias"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -80,14 +86,14 @@ def chat_choices(model: Model, request: ChatRequest) -> list[Choice]:
     calls = engine.call_format if functions else None
     prompt = Prompt("", ids, is_turn=True, spelt=spelt_controls(template, calls))
     sampling = _within_context(engine, prompt, sampling, "messages")
-    names, in_reasoning = {function.name for function in functions}, opens_reasoning(template, ids)
+    names = {function.name for function in functions}
     return [
         Choice(
             prompt,
             sampling,
             index,
             engine.grammars.mask(grammar) if grammar else _mask(engine, sampling, prompt),
-            ReplyParser(calls, names, may_reason=not is_constrained, in_reasoning=in_reasoning),
+            ReplyParser.for_prompt(template, ids, calls, names, is_constrained),
         )
         for index in range(request.n)
     ]
@@ -146,6 +152,14 @@ def _too_long(engine: Engine, count: str, param: str) -> ApiError:
 def _chat(engine: Engine, request: ChatRequest, has_tools: bool) -> Chat:
     if len(request.messages) > engine.context:
         raise _too_long(engine, f"more than {engine.context:,}", "messages")
+    for message in request.messages:
+        for key in message.keys() - _MESSAGE_FIELDS:
+            if message[key] and f"message.{key}" not in engine.template.source:
+                raise ApiError(
+                    f"slm does not support {key[:60]} in a message. Leave it out.",
+                    param="messages",
+                    code="unsupported_parameter",
+                )
     variables = dict(request.chat_template_kwargs or {})
     if effort := request.reasoning_effort:
         if "reasoning_effort" in engine.template.source:

@@ -79,6 +79,16 @@ class Responder(ABC):
             "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in firsts)},
         }
 
+    def _finish_reason(self, index: int, event: Event, has_calls: bool = False) -> str | None:
+        """The reason "stop" promises whole constrained output, so a stop text that cuts it gives "length"."""
+        if event.completion is None:
+            return None
+        choice, reason = self._choices[index], event.completion.finish_reason
+        is_whole = choice.mask is None or (choice.mask.may_end() and choice.sampling.json_schema is None)
+        if reason == "length" or (reason == "stop" and not is_whole):
+            return "length"
+        return "tool_calls" if has_calls else "stop"
+
     def _token_text(self, token: int) -> str:
         """A control token by its name, and part of a character in OpenAI's spelling."""
         data = self._tokenizer.token_bytes(token)
@@ -111,7 +121,7 @@ class CompletionResponder(Responder):
             "index": index,
             "text": choice.prompt.text + event.text if is_first and self._echo else event.text,
             "logprobs": self._logprobs(index, event, is_first) if choice.sampling.logprobs else None,
-            "finish_reason": _finish_reason(event),
+            "finish_reason": self._finish_reason(index, event),
         }
 
     def _logprobs(self, index: int, event: Event, is_first: bool) -> Json:
@@ -150,7 +160,7 @@ class ChatResponder(Responder):
         if delta or (logprobs and logprobs["content"]):
             chunks.append(blank | {"delta": delta, "logprobs": logprobs})
         if event.completion:
-            chunks.append(blank | {"finish_reason": _finish_reason(event, "tool_calls" in delta)})
+            chunks.append(blank | {"finish_reason": self._finish_reason(index, event, "tool_calls" in delta)})
         return chunks
 
     def _whole_choice(self, index: int, event: Event) -> Json:
@@ -161,7 +171,7 @@ class ChatResponder(Responder):
             "index": index,
             "message": message,
             "logprobs": self._logprobs(index, event),
-            "finish_reason": _finish_reason(event, "tool_calls" in message),
+            "finish_reason": self._finish_reason(index, event, "tool_calls" in message),
         }
 
     def _message(self, index: int, event: Event) -> Json:
@@ -208,14 +218,6 @@ def _joined(events: Sequence[Event]) -> Event:
         draws=[draw for event in events for draw in event.draws],
         prompt_draws=events[0].prompt_draws,
     )
-
-
-def _finish_reason(event: Event, has_calls: bool = False) -> str | None:
-    if event.completion is None:
-        return None
-    if event.completion.finish_reason == "length":
-        return "length"
-    return "tool_calls" if has_calls else "stop"
 
 
 def _call_id() -> str:

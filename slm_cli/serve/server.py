@@ -3,8 +3,10 @@
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from slm_cli.api import Model
 from slm_cli.errors import SlmError
@@ -15,7 +17,36 @@ from slm_cli.serve.worker import Worker
 from slm_cli.text.chat import Chat
 
 _BACKLOG = 2048
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses a closing one
+_STALL_SECONDS = 30
+
+
+class _Connection(H11Protocol):
+    """Drops a client that the server has been waiting for too long, to send a request or to read an answer.
+
+    uvicorn would wait for ever, so that a stuck client could keep its place, and the server from stopping.
+    """
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._active_at, self._unsent = self.loop.time(), 0
+        self._watch()
+
+    def data_received(self, data: bytes) -> None:
+        self._active_at = self.loop.time()
+        super().data_received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _watch(self) -> None:
+        self._timer = self.loop.call_later(_STALL_SECONDS / 10, self._watch)
+        unsent = self.transport.get_write_buffer_size()
+        is_working = self.cycle is not None and not (self.cycle.more_body or self.cycle.response_complete)
+        if unsent != self._unsent or (is_working and not unsent):
+            self._active_at, self._unsent = self.loop.time(), unsent
+        elif self.loop.time() - self._active_at > _STALL_SECONDS:
+            self.transport.abort()
 
 
 def bind(host: str, port: int, *, has_key: bool) -> socket.socket:
@@ -55,6 +86,7 @@ def serving(
     config = uvicorn.Config(
         logged(app) if log_requests else app,
         interface="asgi3",
+        http=_Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -63,7 +95,7 @@ def serving(
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=_STALL_SECONDS,
     )
     worker.start()
     try:

@@ -20,10 +20,8 @@ logger = logging.getLogger(__name__)
 request_log = logging.getLogger("slm_cli.requests")
 
 MAX_BODY_BYTES = 8 << 20
-_STALL_SECONDS = 30  # a client that sends or reads nothing for this long has left
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
-    408: {"Connection": "close"},
     429: {"Retry-After": "1"},
 }
 
@@ -104,15 +102,10 @@ async def read_body(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
-    try:
-        async with asyncio.timeout(_STALL_SECONDS) as stall:
-            async for block in request.stream():
-                body += block
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-                stall.reschedule(asyncio.get_running_loop().time() + _STALL_SECONDS)
-    except TimeoutError:
-        raise ApiError("The rest of the body did not arrive.", 408) from None
+    async for block in request.stream():
+        body += block
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
     return bytes(body)
 
 
@@ -139,11 +132,7 @@ async def send_event_stream(bursts: AsyncIterator[Iterable[object]], send: Send)
 
     async def write(chunks: Iterable[object], ending: bytes = b"") -> None:
         data = b"".join(b"data: %s\n\n" % _encode_event(chunk) for chunk in chunks) + ending
-        try:
-            async with asyncio.timeout(_STALL_SECONDS):
-                await send({"type": "http.response.body", "body": data, "more_body": not ending})
-        except TimeoutError:
-            raise ClientDisconnect from None
+        await send({"type": "http.response.body", "body": data, "more_body": not ending})
 
     first = await anext(bursts)
     headers = [
@@ -157,8 +146,6 @@ async def send_event_stream(bursts: AsyncIterator[Iterable[object]], send: Send)
     try:
         async for chunks in bursts:
             await write(chunks)
-    except ClientDisconnect:
-        raise
     except Exception as error:
         closing.append(as_api_error(error).body())
     await write(closing, b"data: [DONE]\n\n")

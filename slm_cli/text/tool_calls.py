@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from slm_cli.errors import SlmError
-from slm_cli.text.chat import SENTINEL, Chat, ChatTemplate, shared_prefix
+from slm_cli.text.chat import SENTINEL, Chat, ChatTemplate, any_of, shared_prefix, to_json
 
 ID_LENGTH = 9  # Mistral's templates refuse any other
 _NAME, _ID = f"f{SENTINEL}", f"i{SENTINEL}"[:ID_LENGTH]
@@ -52,10 +52,38 @@ class CallFormat:
     def trigger(self) -> str:
         """The text that shows that calls begin."""
         tag = _TAG.match(self.opening)
-        return tag[0] if tag else self.opening
+        return tag[0] if tag else "{" if self.is_bare else self.opening
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether a call is JSON with no mark before it, as Llama 3's is. It must then open the reply."""
+        return self.opening.startswith("{")
 
     def parse(self, text: str, names: Collection[str] | None = None) -> tuple[list[ToolCall], str]:
         """The well-formed calls that `text` starts with, and the rest. `names` are the tools on offer."""
+        is_json = re.search(r'\{\s*"name":\s*"$', self.opening) and (self.is_bare or _TAG.match(self.opening))
+        return self._parse_objects(text, names) if is_json else self._parse_as_written(text, names)
+
+    def _parse_objects(self, text: str, names: Collection[str] | None) -> tuple[list[ToolCall], str]:
+        """JSON objects, or lists of them, between the format's tags. Models vary their keys' order."""
+        tags = any_of(_TAG.findall(self.opening + self.closing)).pattern
+        gap = re.compile(rf"(?:\s|;|{tags})*")
+        calls: list[ToolCall] = []
+        end = 0
+        closing_tags = re.compile(rf"(?:\s|{any_of(_TAG.findall(self.closing)).pattern})*")
+        while skipped := gap.match(text, end):
+            try:
+                value, value_end = json.JSONDecoder().raw_decode(text, skipped.end())
+            except (ValueError, RecursionError):
+                break
+            found = [_as_call(item, names) for item in (value if isinstance(value, list) else [value])]
+            if not found or None in found:
+                break
+            calls += filter(None, found)
+            end = closed.end() if (closed := closing_tags.match(text, value_end)) else value_end
+        return calls, text[end:]
+
+    def _parse_as_written(self, text: str, names: Collection[str] | None) -> tuple[list[ToolCall], str]:
         calls: list[ToolCall] = []
         parsed: tuple[list[ToolCall], str] = [], text
         lead: str | None = self.opening
@@ -87,13 +115,14 @@ class CallFormat:
             if self.trigger in self.controls
             else f"head[lazy]: ANY_TEXT {trigger}"
         )
+        free = r"/\s*([^{\s](?s:.*))?/ | calls" if self.is_bare else "ANY_TEXT | head after_trigger"
         alternatives = [
             f"{self._lark(name + self.between)} arguments_{n}" for n, name in enumerate(arguments)
         ]
         return "\n".join(
             [
                 f"calls: {trigger} after_trigger",
-                "text_then_calls: ANY_TEXT | head after_trigger",
+                f"text_then_calls: {free}",
                 head,
                 "ANY_TEXT: /(?s:.*)/",
                 f"after_trigger: {rest} call {more} {self._lark(self.closing)}",
@@ -107,6 +136,16 @@ class CallFormat:
         special[_ID] = f"/[a-zA-Z0-9]{{{ID_LENGTH}}}/"
         parts = re.split(f"({'|'.join(map(re.escape, special))})", text)
         return " ".join(special.get(part) or json.dumps(part, ensure_ascii=False) for part in parts if part)
+
+
+def _as_call(value: Any, names: Collection[str] | None) -> ToolCall | None:
+    if not (isinstance(value, dict) and isinstance(name := value.get("name"), str)):
+        return None
+    arguments = value.get("arguments", value.get("parameters"))
+    if not isinstance(arguments, dict) or (names is not None and name not in names):
+        return None
+    # A lone surrogate, which JSON can spell, has no UTF-8 and so stays spelt.
+    return ToolCall(name, to_json(arguments).encode(errors="backslashreplace").decode())
 
 
 def _loosely(text: str) -> str:

@@ -132,6 +132,8 @@ def test_response_formats(server):
         )
     [choice] = chat(server, saying('x"a": [1]} and so on'), response_format={"type": "json_object"}).choices
     assert json.loads(choice.message.content) == {"a": [1]}
+    cut = chat(server, saying('{"a": 1}'), response_format={"type": "json_object"}, stop="}").choices[0]
+    assert (cut.message.content, cut.finish_reason) == ('{"a": 1', "length")
     assert complete(server, "a", extra_body={"regex": r"\d{3}"}).choices[0].text.isdecimal()
 
 
@@ -209,7 +211,9 @@ def test_the_context_is_never_cut(server):
         ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "x"}}}, "not among"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}}, "schema"),
-        ({"chat_template_kwargs": {"unheard_of": 1}}, "unheard_of"),
+        ({"chat_template_kwargs": {"enable_thinkng": False}}, "Did you mean"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, "without quotes"),
+        ({"messages": [*HELLO, {"role": "assistant", "content": "a", "prefix": True}]}, "prefix"),
     ],
 )
 def test_what_cannot_be_done_is_an_error_of_openais_shape(server, fields, cause):

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import openai
@@ -52,10 +52,22 @@ def test_headers_that_are_refused(server, headers, status):
     assert ("error" in response.json) == (status != 200)
 
 
-def test_a_body_of_no_stated_length_is_capped_and_a_stalled_one_ends(server, monkeypatch):
+def test_a_body_of_no_stated_length_is_capped(server):
     assert server.send(PATH, iter([b" " * (1 << 20)] * 9)).status == 413
-    monkeypatch.setattr("slm_cli.serve.transport._STALL_SECONDS", 0.05)
-    assert server.send(PATH, b"{", Content_Length="9").status == 408
+
+
+def test_clients_that_stall_are_dropped_and_do_not_keep_the_server_from_stopping(monkeypatch):
+    monkeypatch.setattr("slm_cli.serve.server._STALL_SECONDS", 0.3)
+    engine = fake_engine(lambda tokens: hashed(tokens[-4:]), block_size=10**6)
+    with ExitStack() as clients, served(engine) as server:
+        half_a_body = clients.enter_context(closing(server.open(PATH, b"{", Content_Length="9"))).sock
+        half_a_header = clients.enter_context(socket.create_connection(half_a_body.getpeername(), 60))
+        half_a_header.sendall(b"POST /v1")
+        assert half_a_body.recv(1) == half_a_header.recv(1) == b""
+        unread = ENDLESS | {"stream": True, "logprobs": 20, "n": 32}
+        clients.enter_context(closing(server.open(PATH, unread)))
+        wait_until(lambda: engine.unfinished)
+    assert not engine.unfinished
 
 
 def test_the_page_is_whole_in_itself(server):

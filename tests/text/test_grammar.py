@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 import zlib
 
 import jsonschema
@@ -26,6 +27,7 @@ PERSON = {
     },
     "required": ["größe ①", "name"],
 }
+BOTH = {"type": "object", "properties": {"a": {}, "b": {}}, "required": ["a", "b"]}
 
 
 def noisy_engine(tokenizer):
@@ -74,6 +76,8 @@ schemas = st.recursive(
     st.sampled_from(
         [
             {"type": "boolean"},
+            {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+            {"type": "array", "uniqueItems": False, "propertyNames": {"type": "string"}, "maxItems": 0},
             {"type": "string", "minLength": 1, "maxLength": 3},
             {"type": "string", "pattern": r"^[A-C]\d$"},
             {"type": "string", "format": "date"},
@@ -162,6 +166,13 @@ def test_the_deepest_schema_within_the_limits_does_not_overflow_the_stack():
         ({"json_schema": {"const": "a" * 600_000}}, "limit is 500,000"),
         ({"json_schema": reference_chain(6000)}, "more than 5,000"),
         ({"json_schema": {"pattern": "a?" * 6000}}, "patterns have more"),
+        ({"json_schema": {"name": "a", "schema": {"type": "null"}}}, "would allow any JSON"),
+        ({"json_schema": {"enum": [1, [2**60 + 1]]}}, "too large"),
+        ({"json_schema": {"patternProperties": {f"^{n}$": {} for n in range(99)}}}, "at most 32"),
+        (
+            {"json_schema": {"oneOf": [BOTH | {"properties": {"a": {}}, "required": ["a"]}, BOTH]}},
+            "may overlap",
+        ),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"regex": ""}, "cannot be empty"),
@@ -175,3 +186,16 @@ def test_a_bad_constraint_is_refused_before_the_model_runs(options, cause):
     with pytest.raises(UsageError, match=cause):
         engine.generate([Prompt("", [1])], Sampling(**options))
     assert not engine.backend.calls
+
+
+def test_a_schema_that_is_slow_to_compile_is_refused_and_not_compiled_again(monkeypatch):
+    engine, release, calls = fake_engine(), threading.Event(), []
+    monkeypatch.setattr("slm_cli.decode.grammar._COMPILER_SECONDS", 0.01)
+    monkeypatch.setattr("llguidance.LLMatcher", lambda *_, **__: calls.append(release.wait()))
+    for _ in range(2):
+        with pytest.raises(UsageError, match="seconds to compile"):
+            engine.generate(["a"], Sampling(json_schema=PERSON))
+    [compiler] = [thread for thread in threading.enumerate() if thread.name == "slm-grammar"]
+    release.set()
+    compiler.join()
+    assert calls == [True]

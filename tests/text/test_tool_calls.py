@@ -67,6 +67,7 @@ PARSED = ("f", {"a": "</tool_call>"})
             f'{CALL}<tool_call>{{"name":"g","arguments":{{}}}}</tool_call> bye',
             ("", "bye", [PARSED, ("g", {})]),
         ),
+        ('<tool_call>{"arguments": {}, "name": "g"}', ("", "", [("g", {})])),
         ("<think>cut off", ("cut off", "", [])),
         ("a <think>b</think>", ("", "a <think>b</think>", [])),
         (CALL[:-20], ("", CALL[:-20], [])),
@@ -75,6 +76,24 @@ PARSED = ("f", {"a": "</tool_call>"})
 )
 def test_a_reply_is_taken_apart_and_what_does_not_parse_stays_text(text, expected):
     assert parse(text) == expected
+
+
+def test_bare_json_is_a_call_only_at_the_start_and_in_any_layout():
+    bare = CallFormat.of(ChatTemplate(BYTES.with_settings(chat_template=BARE)))
+    call = '{\n "type":"function","name":"f","parameters":{"a":1}}'
+    assert ReplyParser(bare).push(call, last=True) == ("", "", (("f", '{"a": 1}'),))
+    for text in (f"Here: {call}", '{"name": "Ada", "age": 3}'):
+        assert ReplyParser(bare).push(text, last=True) == ("", text, ())
+
+
+def test_a_name_outside_the_json():
+    marked = template_with(
+        "{% for call in m.tool_calls %}[CALL]{{ call.function.name }}[ARGS]"
+        "{{ call.function.arguments | tojson }}{% endfor %}"
+    )
+    calls = CallFormat.of(ChatTemplate(BYTES.with_settings(chat_template=marked)))
+    text = '[CALL]f[ARGS]{"a":1}[CALL] g.h [ARGS] {}[CALL]i[ARGS]{'
+    assert calls.parse(text) == ([("f", '{"a":1}'), ("g.h", "{}")], "[CALL]i[ARGS]{")
 
 
 def test_reasoning_that_the_prompt_opened_and_that_a_grammar_rules_out():
@@ -98,7 +117,8 @@ def test_the_parts_do_not_depend_on_how_the_text_arrives(pieces, cuts):
 def test_whatever_the_grammar_allows_is_parsed(source, start, byte_level):
     tokenizer = copy.copy(byte_level).with_settings(chat_template=source, eos_id=0)
     calls = CallFormat.of(ChatTemplate(tokenizer))
-    opening = [*tokenizer.encode("Hm. "), *([1] if source == LISTED else tokenizer.encode(calls.trigger))]
+    text = "" if start == "calls" or calls.is_bare else "Hm. "
+    opening = [*tokenizer.encode(text), *([1] if source == LISTED else tokenizer.encode(calls.trigger))]
 
     def logits(tokens):
         row = np.random.default_rng(len(tokens)).standard_normal(tokenizer.size)
@@ -114,7 +134,7 @@ def test_whatever_the_grammar_allows_is_parsed(source, start, byte_level):
         mask = engine.grammars.mask(f"start: {start}\n{rules}")
         engine.add(prompt, Sampling(seed=seed, max_new_tokens=1000), mask=mask)
         part = ReplyParser(calls).push(drain(engine)[-1].completion.text, last=True)
-        assert part.content == ("" if start == "calls" else "Hm. ") and part.calls
+        assert part.content == text and part.calls
         for call in part.calls:
             assert call.name in ("get", "get_all") and list(json.loads(call.arguments)) == ["x"]
 
