@@ -43,7 +43,7 @@ QUICK = {75: "gemma", 80: "minigpt", 86: "qwen", 89: "pythia", 90: "smolgpt", 12
 
 def launches(gpu, config, rows, decoding):
     with torch.device("meta") as device:
-        dtype = torch.bfloat16 if gpu.capability >= 80 else torch.float32
+        dtype = torch.bfloat16 if gpu.capability >= 80 and not config.needs_fp32 else torch.float32
         model = Transformer(replace(config, n_layer=1, global_layers=()), initialise=False).to(dtype)
         cache = torch.empty((2, config.n_kv_head, 256, config.head_dim), dtype=dtype)
         table = torch.empty((2, 256, config.rotated_dim)) if config.positions == "rope" else None

@@ -16,6 +16,7 @@ from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, NormKind
 
 _PREFETCH_DISTANCE = 8192  # bytes between the weights being read and those being prefetched
 _STREAM_DISTANCE = 1024  # the same, in each of several streams
+_ALIASING_BYTES = 2048  # streams a multiple of this apart compete for the same sets of the cache
 _MIN_SHARD_ROWS = 24  # the fewest rows that repay reading the whole matrix
 _LINE_FLOATS = 16  # in a cache line
 
@@ -140,7 +141,10 @@ def matmul(format: str) -> Kernel:
         # rows, a thread cuts its panels into equal runs, and takes a panel from every run at once.
         streams = streams_for(rows)
         run = (stop - start) // streams if streams > 1 else 0
-        gap = run * groups * stored_bytes
+        panel_bytes = groups * stored_bytes
+        if run > 2 and run * panel_bytes % _ALIASING_BYTES == 0 and panel_bytes % (2 * _ALIASING_BYTES):
+            run -= 1
+        gap = run * panel_bytes
         for panel in range(start, start + run):
             for group in range(groups if is_bf12 else 1):
                 w, w_gap = weights + (panel * groups + group) * stored_bytes, gap
