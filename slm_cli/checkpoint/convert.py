@@ -1,10 +1,8 @@
 """`slm convert`: choose what to write, write it aside, read it back, and only then move it into place."""
 
 import logging
-import os
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,11 +13,21 @@ from slm_cli.checkpoint.adapters.merge import AdaptedCheckpoint
 from slm_cli.checkpoint.config import choose_family, write_config
 from slm_cli.checkpoint.containers.arrays import FLOATS, cast, dtype_named, same_values
 from slm_cli.checkpoint.containers.raw import RawCheckpoint
+from slm_cli.checkpoint.destination import (
+    FOLDER,
+    SCRIPTS,
+    check_adapter_survives,
+    check_free,
+    check_outside_runs,
+    check_source_survives,
+    container_for,
+    new_model_folder,
+)
 from slm_cli.checkpoint.errors import NoTokenizer, ReadBackFailed, UnknownModel
 from slm_cli.checkpoint.export.state_dict import copy_state_dict
-from slm_cli.checkpoint.families import FAMILIES, NATIVE, Family
+from slm_cli.checkpoint.families import NATIVE, Family
 from slm_cli.checkpoint.families.base import ScriptExport
-from slm_cli.checkpoint.locate import RUN_FILES, TORCH_ENDINGS, Location, locate
+from slm_cli.checkpoint.locate import Location, locate
 from slm_cli.checkpoint.native import (
     describe,
     is_native,
@@ -31,32 +39,14 @@ from slm_cli.checkpoint.native import (
 from slm_cli.checkpoint.open import identify, is_peft, open_checkpoint, refuse_before_download
 from slm_cli.checkpoint.tokenizer import tokenizer_entry
 from slm_cli.checkpoint.weights import Checkpoint, export_tensors
-from slm_cli.errors import SlmError, UsageError
+from slm_cli.errors import SlmError
 from slm_cli.files import atomic, clear_abandoned_drafts, user_path
 from slm_cli.text.subword import SentencePiece
 from slm_cli.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_CONTAINERS = dict.fromkeys(TORCH_ENDINGS, ".pt") | {".safetensors": ".safetensors", ".gguf": ".gguf"}
-_FOLDER = "no ending"
-_TARGETS = {
-    "slm": (".safetensors", ".pt"),
-    "hf": (_FOLDER,),
-    "ollama": (_FOLDER,),
-    "peft": (_FOLDER,),
-    "gguf": (".gguf",),
-}
-_SCRIPTS = {name: family for name, family in FAMILIES.items() if family.script}
-_TARGETS |= dict.fromkeys(_SCRIPTS, (".pt",))
-_RUN_SAVES = (*RUN_FILES, "previous.safetensors", "incoming.safetensors", "incoming-best.safetensors")
 _OLLAMA_MODEL = "model.gguf"
-_STAGED = ".slm-new-model"
-_OLD_MODEL = (  # what a loader would prefer to the new files, or mix with them
-    *("model.safetensors.index.json", "model.safetensors", "model-*-of-*.safetensors"),
-    *("pytorch_model.bin.index.json", "pytorch_model.bin", "pytorch_model-*-of-*.bin"),
-    *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "added_tokens.json"),
-)
 
 
 def convert(
@@ -72,13 +62,13 @@ def convert(
     base: str | None = None,
 ) -> str:
     """Write `ckpt` to `dst`, and say what kind of file that is."""
-    container = _container(dst, to, dtype)
+    container = container_for(dst, to, dtype)
     for folder in (dst.parent, dst):
         clear_abandoned_drafts(folder)
-    _check_outside_runs(dst)
-    _check_free(dst, container == _FOLDER, force)
+    check_outside_runs(dst)
+    check_free(dst, container == FOLDER, force)
     floats = dtype_named(dtype) if dtype in FLOATS else None
-    needs_model = bool(to) or container in (_FOLDER, ".gguf")  # otherwise any state dict can be copied
+    needs_model = bool(to) or container in (FOLDER, ".gguf")  # otherwise any state dict can be copied
 
     location = locate(ckpt, base)
     if needs_model or tokenizer or settings:
@@ -97,7 +87,7 @@ def convert(
         checkpoint = _if_described(location, raw, lenient=weights_only)
     keeps_optimizer = is_pt_to_pt and checkpoint is None
     replaced = dst / _OLLAMA_MODEL if to == "ollama" else dst
-    _check_source_survives(replaced, location, raw, optimizer_is_safe=keeps_optimizer or weights_only)
+    check_source_survives(replaced, location, raw, optimizer_is_safe=keeps_optimizer or weights_only)
 
     if checkpoint is None:
         if tokenizer or settings:
@@ -106,7 +96,7 @@ def convert(
             copy_state_dict(raw, draft, container == ".pt", floats, weights_only)
         return "state dict"
     if isinstance(checkpoint, AdaptedCheckpoint):
-        _check_adapter_survives(dst, checkpoint)
+        check_adapter_survives(dst, checkpoint)
         checkpoint = replace(checkpoint, merged_dtype=floats)  # so that it is rounded only once
     _ = checkpoint.weights  # strict, before anything is written
     if not weights_only and optimizer_state(raw):
@@ -117,7 +107,7 @@ def convert(
     if to == "ollama":
         _write_for_ollama(dst, checkpoint, dtype)
         return "GGUF and Modelfile"
-    if container == _FOLDER:
+    if container == FOLDER:
         _write_folder(dst, checkpoint, floats)
         return "Hugging Face folder"
     if container == ".gguf":
@@ -126,76 +116,11 @@ def convert(
         with atomic(dst) as draft:
             export_gguf(draft, checkpoint, dtype)
         return "GGUF"
-    if to in _SCRIPTS:
-        _write_for_script(dst, checkpoint, _SCRIPTS[to], floats, force)
+    if to in SCRIPTS:
+        _write_for_script(dst, checkpoint, SCRIPTS[to], floats, force)
         return f"{to} checkpoint"
     _write_native(dst, checkpoint, container, floats)
     return "slm checkpoint"
-
-
-def _container(dst: Path, to: str | None, dtype: str | None) -> str:
-    ending = dst.suffix.lower()
-    container = _CONTAINERS.get(ending, _FOLDER)
-    if (
-        container == _FOLDER
-        and ending[1:].isalpha()
-        and _TARGETS.get(to or "") != (_FOLDER,)
-        and not dst.is_dir()
-    ):
-        raise UsageError(
-            f"{dst}: the ending {dst.suffix} is none of .pt, .safetensors and .gguf. "
-            "For a Hugging Face folder of that name, add --to hf."
-        )
-    if to and container not in _TARGETS[to]:
-        raise UsageError(f"--to {to} needs a name with {' or '.join(_TARGETS[to])}, not {dst}.")
-    if dtype == "q8_0" and container != ".gguf" and to != "ollama":
-        raise UsageError(f"--dtype q8_0 exists only in GGUF, not in {dst}. Give a name that ends in .gguf.")
-    return container
-
-
-def _check_free(dst: Path, as_folder: bool, force: bool) -> None:
-    if dst.exists() and dst.is_dir() != as_folder:
-        raise SlmError(
-            f"{dst} is a {'file' if as_folder else 'folder'}, and is in the way. Give another name."
-        )
-    if as_folder and any((dst / name).exists() for name in RUN_FILES):
-        raise SlmError(f"{dst} is a run folder, and would still open as that run. Give another name.")
-    if dst.exists() and not force and (not as_folder or any(dst.iterdir())):
-        raise SlmError(f"{dst} exists. Give another name, or add --force to replace it.")
-
-
-def _check_outside_runs(dst: Path) -> None:
-    for path in (dst, Path(os.path.realpath(dst))):
-        is_run = any((path.parent / name).exists() for name in (".slm-run", "metrics.jsonl"))
-        if is_run and path.name.lower() in _RUN_SAVES:
-            raise SlmError(
-                f"{dst} is one of the saves of the run in {path.parent}, which needs it to resume. "
-                "Give another name."
-            )
-
-
-def _check_source_survives(
-    dst: Path, location: Location, raw: RawCheckpoint, optimizer_is_safe: bool
-) -> None:
-    """A file may be converted in place only if that loses nothing and breaks no folder."""
-    if not (dst.is_file() and any(dst.samefile(file) for file in (raw.path, *raw.shards))):
-        return
-    if raw.shards or location.is_transformers_folder:
-        raise SlmError(
-            f"{dst} is part of the model in {location.folder.name}, which would break. Give another name."
-        )
-    if raw.format == "gguf":
-        raise SlmError(f"{dst} is the file that is being converted, and would be lost. Give another name.")
-    if optimizer_state(raw) and (is_native(raw) or not optimizer_is_safe):
-        raise SlmError(
-            f"{dst} holds optimizer state, which converting it in place would lose. Give another name."
-        )
-
-
-def _check_adapter_survives(dst: Path, checkpoint: AdaptedCheckpoint) -> None:
-    for path in (Path(checkpoint.source), Path(checkpoint.base.source)):
-        if dst.exists() and path.is_file() and (dst.samefile(path) or dst.samefile(path.parent)):
-            raise SlmError(f"{dst} holds the adapter or its base, which would be lost. Give another name.")
 
 
 def _if_described(location: Location, raw: RawCheckpoint, lenient: bool) -> Checkpoint | None:
@@ -256,7 +181,7 @@ def _write_for_script(
         if script.needs_sentencepiece_file and isinstance(tokenizer, SentencePiece):
             beside = dst.with_suffix(".tokenizer.model")
             is_there_already = beside.is_file() and beside.read_bytes() == tokenizer.data
-            _check_free(beside, as_folder=False, force=force or is_there_already)
+            check_free(beside, as_folder=False, force=force or is_there_already)
             with atomic(beside) as file:
                 file.write_bytes(tokenizer.data)
             log.info("Its tokenizer is in %s.", beside)
@@ -265,20 +190,8 @@ def _write_for_script(
 def _write_folder(dst: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> None:
     from slm_cli.checkpoint.export.hf import write_hf
 
-    with _new_model_folder(dst) as draft:
+    with new_model_folder(dst) as draft:
         _read_back(draft, checkpoint, write_hf(draft, checkpoint, dtype))
-
-
-@contextmanager
-def _new_model_folder(dst: Path) -> Iterator[Path]:
-    """An empty folder to fill, whose files then take the place of any model in `dst`."""
-    staged = dst / _STAGED if dst.exists() else dst
-    shutil.rmtree(dst / _STAGED, ignore_errors=True)  # left by an interrupted run
-    with atomic(staged) as draft:
-        draft.mkdir()
-        yield draft
-    if staged != dst:
-        _replace_model(dst, staged)
 
 
 def _write_for_peft(dst: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> None:
@@ -286,7 +199,7 @@ def _write_for_peft(dst: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -
 
     if (dst / "config.json").exists():
         raise SlmError(f"{dst} holds a whole model, and would still open as that. Give another name.")
-    with _new_model_folder(dst) as draft:
+    with new_model_folder(dst) as draft:
         write_peft(draft, checkpoint, dtype)
 
 
@@ -300,16 +213,6 @@ def _write_for_ollama(dst: Path, checkpoint: Checkpoint, dtype: str | None) -> N
         return
     with atomic(dst / "Modelfile") as modelfile, atomic(dst / _OLLAMA_MODEL) as model:  # its other files stay
         write_ollama(model, modelfile, checkpoint, dtype)
-
-
-def _replace_model(folder: Path, new: Path) -> None:
-    """The old weights go first and the new ones come last, so that in between nothing loads the folder."""
-    for pattern in _OLD_MODEL:  # its other files are the user's, and stay
-        for file in sorted(folder.glob(pattern)):
-            file.unlink()
-    for file in sorted(new.iterdir(), key=lambda file: file.suffix == ".safetensors"):
-        file.replace(folder / file.name)
-    new.rmdir()
 
 
 def _read_back(path: Path, source: Checkpoint, config: ModelConfig) -> None:

@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from slm_cli.checkpoint.families import FAMILIES, Family
 from slm_cli.checkpoint.families.base import Settings, UnsupportedFeature
 from slm_cli.checkpoint.recognise import measure_shapes
 from slm_cli.errors import SlmError
-from slm_cli.settings import ConfigError, Count, Natural, Positive, parse_value
+from slm_cli.settings import ConfigError, Count, Natural, Positive, Range, parse_value
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -59,6 +59,7 @@ _NEUTRAL = {
     "rope.scaling.yarn_beta_slow": _YARN_TURNS[0],
     "rope.scaling.yarn_beta_fast": _YARN_TURNS[1],
 }
+_TopK = Annotated[int, Range(0, 2**31 - 1)]
 _SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -157,11 +158,11 @@ def rope_tensors(config: ModelConfig) -> dict[str, np.ndarray]:
 
 def stated_sampling(info: Mapping[str, Any]) -> dict[str, float]:
     """The sampling settings that a model's author chose."""
+    stated = info.get("sampling", {})
     return {
-        name: min(parse_value(name, Natural, value), 2**31 - 1)
-        if name == "top_k"
-        else parse_value(name, float, value)
-        for name, value in info.get("sampling", {}).items()
+        name: parse_value(name, _TopK if name == "top_k" else float, stated[name])
+        for name in _SAMPLING_KEYS
+        if name in stated
     }
 
 
@@ -188,6 +189,10 @@ def read_gguf_config(
         known = ", ".join(dict.fromkeys(gguf.architecture for gguf in formats.values()))
         raise UnknownModel(f"{origin}: slm does not run the architecture {architecture!r}. It runs {known}.")
     family, prefix = replace(FAMILIES[name], layout=formats[name].layout), f"{architecture}."
+    if family.layout.embedding not in tensors:
+        raise SlmError(
+            f"{origin} has no {family.layout.embedding}, so it is no whole model. Use a complete file."
+        )
     unread = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     features = []
     try:
@@ -289,7 +294,8 @@ def _with_llama3_scaling(config: ModelConfig, divisors: np.ndarray) -> ModelConf
     """Recover the settings that gave these divisors, by inverting `arch.attention.scale_frequencies`."""
     unknown = UnsupportedFeature(f"RoPE frequencies ({ROPE_FREQS}) that are not Llama 3's")
     frequencies = rope_frequencies(config)
-    if config.rope_scaling != "none" or divisors.shape != frequencies.shape or not (divisors >= 1).all():
+    is_plain = config.rope_scaling == "none" and config.rope_theta > 1
+    if not (is_plain and divisors.shape == frequencies.shape and (divisors >= 1).all()):
         raise unknown
     factor = float(str(np.float32(divisors.max())))
     if factor == 1:

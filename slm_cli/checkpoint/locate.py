@@ -87,7 +87,7 @@ def locate(ckpt: str | Path, base: str | None = None) -> Location:
         raise UsageError("The checkpoint's name is empty. Give a run folder, a file or a hub id.")
     path = user_path(ckpt)
     if path.is_dir():
-        path = _weights_in(path) or path
+        path = _weights_in(path) or _gguf_in(path) or path
     if path.is_dir():
         return Location(ModelFolder.local(path), base=base)
     if path.is_file():
@@ -140,18 +140,22 @@ def _weights_in(folder: Path) -> Path | None:
     files = sorted(
         file for file in folder.iterdir() if file.suffix.lower() in (*TORCH_ENDINGS, ".safetensors")
     )
-    files = files or _gguf_models(folder)
+    return _only_file(folder, files) or _first_file(folder, ("model.bin",))  # read_file says what that is
+
+
+def _only_file(folder: Path, files: list[Path]) -> Path | None:
     if len(files) > 1:
         raise SlmError(
             f"{folder} holds several checkpoints: {listed(file.name for file in files)}. Name one."
         )
-    return files[0] if files else _first_file(folder, ("model.bin",))  # read_file says what that is
+    return files[0] if files else None
 
 
-def _gguf_models(folder: Path) -> list[Path]:
-    """One file for each model: of a split one, the first part."""
+def _gguf_in(folder: Path) -> Path | None:
+    """Of a split model, the first part."""
     files = (file for file in folder.iterdir() if file.suffix.lower() == ".gguf")
-    return sorted(file for file in files if not re.search(r"-(?!00001)\d{5}-of-\d{5}$", file.stem))
+    is_later_part = re.compile(r"-(?!00001)\d{5}-of-\d{5}$").search
+    return _only_file(folder, sorted(file for file in files if not is_later_part(file.stem)))
 
 
 def _newest_trainer_save(folder: Path) -> Path | None:

@@ -249,3 +249,6 @@ def test_ollama_turns_thinking_off_and_refuses_roles_that_the_template_does(olla
     with pytest.raises(urllib.error.HTTPError) as refusal:
         ollama.prompt([*question, {"role": "tool", "content": "7"}])
     assert b"order of roles" in refusal.value.read()
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        ollama.prompt(question, tools=[{"type": "function", "function": {"name": "add"}}])
+    assert b"does not support tools" in refusal.value.read()

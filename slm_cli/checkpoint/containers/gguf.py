@@ -1,7 +1,7 @@
 """GGUF files, whole or split: a header of metadata and tensor descriptions, then the tensors.
 
 The `gguf` package knows the tensor types and dequantises them. The header is parsed here, because the
-package's reader makes NumPy arrays of every token, which takes ten seconds and more for a large
+package's reader makes NumPy arrays of every token, which takes ten seconds for a large
 vocabulary, and trusts the lengths that it finds.
 """
 
