@@ -31,6 +31,12 @@ def _is_large(recipe: Recipe) -> bool:
     return count_parameters(config) - count_table_parameters(config) > _LARGE_MODEL
 
 
+def release_freed_memory() -> None:
+    """Return what `keep_freed_memory` has kept, so that what comes next does not add to the peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the system, only to fault it in again next step."""
     if platform.libc_ver()[0] == "glibc":

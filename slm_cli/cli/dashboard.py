@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from slm_cli.arch.adapters import count_adapter_parameters
 from slm_cli.arch.tensors import count_parameters
 from slm_cli.arch.zoo import portability_note
+from slm_cli.cli.allocator import release_freed_memory
 from slm_cli.cli.output import console, notice, printable, progress_bar
 from slm_cli.numbers import short_bytes, short_count, short_duration
 from slm_cli.train.callback import Callback, Comparison, RunEstimate
@@ -153,6 +154,9 @@ class Dashboard(Callback, ExitStack):
 
     def on_step(self, step: int) -> None:
         self._step = step
+
+    def on_trained(self) -> None:
+        release_freed_memory()
 
     def on_log(self, row: Row) -> None:
         self._latest |= row

@@ -1,10 +1,8 @@
 """Products with a frozen matrix that is held in 16 bits, for a device that computes in fp32.
 
-Autograd would keep the widened copy of every matrix for the backward pass. Here a slice of rows is widened
-just before it is used, while it is in the cache, and again on the way back.
+A slice of rows is widened just before it is used, while it is in the cache. These are for hand-written
+forward and backward passes, since autograd would keep every widened copy.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +11,7 @@ _SLICE_VALUES = 1 << 21
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` for x [N, inputs], in the dtype of x. It is for use without autograd."""
+    """`x @ weight.T` for x [N, inputs], in the dtype of x."""
     if x.dtype == weight.dtype:
         return x @ weight.T
     result = x.new_empty(len(x), len(weight))
@@ -31,25 +29,6 @@ def project_back(gradient: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
-def frozen_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` with a gradient for x alone."""
-    if x.dtype == weight.dtype or torch.compiler.is_compiling():
-        return x @ weight.to(x.dtype).T
-    return _WidenedProduct.apply(x, weight)
-
-
 def _slices(weight: Tensor) -> list[slice]:
     rows = max(1, _SLICE_VALUES // weight.shape[1])
     return [slice(start, start + rows) for start in range(0, len(weight), rows)]
-
-
-class _WidenedProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
-        return project(x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
-        (weight,) = ctx.saved_tensors
-        return project_back(upstream[0], weight), None

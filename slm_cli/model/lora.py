@@ -1,6 +1,7 @@
 """The Transformer with a frozen 16-bit base and low-rank adapters. It is made by swapping modules."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from slm_cli.arch.adapters import Lora, adapted_matrices
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import tensor_table
 from slm_cli.model.arrays import to_tensor
-from slm_cli.model.frozen import frozen_linear
+from slm_cli.model.frozen import project, project_back
 from slm_cli.model.transformer import Transformer
 
 
@@ -27,13 +28,31 @@ class LoraLinear(nn.Module):
         self.lora_b = nn.Parameter(torch.zeros(outputs, lora.rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
-        y = frozen_linear(rows, self.weight)
-        low_rank = F.linear(rows, self.lora_a.to(x.dtype)) * self.scale
-        y.addmm_(low_rank, self.lora_b.to(x.dtype).T)
+        rows, a, b = x.flatten(0, -2), (self.scale * self.lora_a).to(x.dtype), self.lora_b.to(x.dtype)
+        if self.weight.dtype == x.dtype or torch.compiler.is_compiling():
+            y = torch.addmm(F.linear(rows, self.weight.to(x.dtype)), F.linear(rows, a), b.T)
+        else:
+            y = _WidenedLora.apply(rows, self.weight, a, b)
         if self.bias is not None:
-            y += self.bias.to(x.dtype)
+            y = y + self.bias.to(x.dtype)
         return y.unflatten(0, x.shape[:-1])
+
+
+class _WidenedLora(torch.autograd.Function):
+    """x Wᵀ + x Aᵀ Bᵀ in fp32, for a W of 16 bits. The low-rank products are added in place."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        low_rank = x @ a.T
+        ctx.save_for_backward(x, weight, a, b, low_rank)
+        return project(x, weight).addmm_(low_rank, b.T)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, a, b, low_rank), dy = ctx.saved_tensors, upstream[0]
+        d_low_rank = dy @ b
+        dx = project_back(dy, weight).addmm_(d_low_rank, a) if ctx.needs_input_grad[0] else None
+        return dx, None, d_low_rank.T @ x, (low_rank.T @ dy).T
 
 
 class FrozenEmbedding(nn.Module):

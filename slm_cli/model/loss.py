@@ -23,7 +23,10 @@ def chunk_loss(
     """The loss of each row of `hidden` [N, D], and its gradient with respect to the logits."""
     logits = project(hidden, head)
     logits[:, vocab_size:] = -math.inf
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    if logits.dtype == torch.float32 and logits.is_cpu and not torch.compiler.is_compiling():
+        logprobs = torch.log_softmax(logits, -1, out=logits)  # the largest tensor of a step, so in place
+    else:
+        logprobs = logits.log_softmax(-1, dtype=torch.float32)
     target_logprob = logprobs.gather(1, targets)
     if not with_gradient:
         return -target_logprob, None

@@ -70,5 +70,8 @@ class Callback:
     def on_step(self, step: int) -> None:
         """A step has been sent to the device."""
 
+    def on_trained(self) -> None:
+        """The last step is saved, and what it needed is freed. The closing report comes next."""
+
     def on_log(self, row: Row) -> None:
         """A row has been added to metrics.jsonl. Only the main rank is told."""

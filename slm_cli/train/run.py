@@ -126,6 +126,8 @@ def train(
         if baseline.previews is None:
             return replace(result, sample=closing_sample(plan, model))
         del model
+        for callback in callbacks:
+            callback.on_trained()
         return replace(result, comparisons=closing_comparisons(baseline.previews, plan, folder, world))
 
 
