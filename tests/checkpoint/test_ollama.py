@@ -16,12 +16,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slm_cli.checkpoint.export.go_template import learn_go_template
+from slm_cli.checkpoint.native import save_native
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.text.chat import Chat, ChatTemplate
 from slm_cli.text.simple import Chars
 from slm_cli.text.templates import CYBERSLM_TEMPLATE, PLAIN_TEMPLATE
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.checkpoint.foreign import native_file, our_logits
+from tests.models import random_weights, small_config
 from tests.text.conftest import MISTRAL, ZEPHYR, llama_folder
 from tests.text.families import (
     CHATML,
@@ -252,3 +254,22 @@ def test_ollama_turns_thinking_off_and_refuses_roles_that_the_template_does(olla
     with pytest.raises(urllib.error.HTTPError) as refusal:
         ollama.prompt(question, tools=[{"type": "function", "function": {"name": "add"}}])
     assert b"does not support tools" in refusal.value.read()
+
+
+@pytest.mark.parametrize("qk_norm", [False, True], ids=["llama.cpp", "Ollama's engine"])
+def test_ollama_stops_at_each_of_our_stop_tokens_and_at_no_other(ollama, slm, tmp_path, qk_norm):
+    """There are more than GGUF has places for, and llama.cpp would add <|endoftext|> by its name."""
+    stops = ["<|im_end|>", "<|one|>", "<|two|>", "<|three|>"]
+    tokenizer = qwen_like(*stops[1:])
+    tokenizer = tokenizer.with_settings(eos_id=tokenizer.controls[stops[0]])
+    tokenizer = tokenizer.with_settings(stop_ids=[tokenizer.controls[name] for name in stops])
+    config = small_config("cyberslm", vocab_size=tokenizer.size, block_size=512, qk_norm=qk_norm, tied=False)
+    for name in (*stops, "<|endoftext|>"):
+        weights = random_weights(config)
+        weights["embed.weight"][:, 0] = 100  # so that the last hidden state points this way
+        weights["head.weight"][tokenizer.controls[name], 0] = 10
+        save_native(tmp_path / "model.safetensors", config, weights, tokenizer)
+        slm("convert", tmp_path / "model.safetensors", tmp_path / "out", "--to", "ollama", "--force")
+        ollama.create(tmp_path / "out")
+        reply = ollama.post("chat", messages=conversation(["Hi"], has_system=False))
+        assert reply["done_reason"] == ("stop" if name in stops else "length"), name

@@ -58,12 +58,12 @@ def _byte_level(pattern):
 
 
 @cache
-def qwen_like():
+def qwen_like(*more_controls):
     definition = _byte_level(QWEN_PATTERN) | {"normalizer": {"type": "NFC"}}
-    tokenizer = _finished(
-        definition, ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], ["<think>", "</think>"]
-    )
-    return tokenizer.with_settings(chat_template=CHATML, stop_ids=(tokenizer.eos_id, tokenizer.size - 1))
+    controls = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *more_controls]
+    tokenizer = _finished(definition, controls, ["<think>", "</think>"])
+    stop_ids = (tokenizer.eos_id, tokenizer.controls["<|im_end|>"])
+    return tokenizer.with_settings(chat_template=CHATML, stop_ids=stop_ids)
 
 
 @cache

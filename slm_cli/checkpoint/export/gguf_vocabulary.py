@@ -200,7 +200,7 @@ def _spacings(tokenizer: Tokenizer, template: str) -> Iterator[tuple[bool, str]]
 
 
 def _read_back(vocabulary: Vocabulary) -> Tokenizer:
-    return read_gguf_tokenizer("The new GGUF file", _metadata(vocabulary))
+    return read_gguf_tokenizer("the new GGUF file", _metadata(vocabulary))
 
 
 def _chat_prompts(tokenizer: Tokenizer) -> list[list[int]]:

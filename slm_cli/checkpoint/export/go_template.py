@@ -18,6 +18,7 @@ from slm_cli.text.chat import SENTINEL, ChatTemplate, Message
 from slm_cli.text.tokenizer import Tokenizer
 
 _ROLES = {"s": "system", "u": "user", "a": "assistant"}
+# The conversations to learn from, as the initials of their roles.
 _PLAIN = ("u", "uau", "uauau", "uauauau")
 _WITH_SYSTEM = tuple(f"s{roles}" for roles in _PLAIN)
 _UNUSUAL = ("uasu", "uasuau", "suasu", "suasuau", "au", "auau", "sau", "sauau")  # taken where they fit
@@ -126,7 +127,8 @@ def learn_go_template(tokenizer: Tokenizer, added_start: str = "") -> GoTemplate
 
     choices: tuple[Thoughts, ...] = ("kept", "cut", "cut with the newlines after them")
     tried = [(messages, jinja.render(messages)) for roles in learnt for messages in _tried_messages(roles)]
-    for template.thoughts in choices:
+    for thoughts in choices:
+        template.thoughts = thoughts
         if all(template.render(messages) == expected for messages, expected in tried):
             break
     else:
@@ -195,6 +197,7 @@ class _Jinja(NamedTuple):
             if roles in _PLAIN:
                 raise
             return {}
+        # A step runs up to and including its message's text. The last one also takes all that follows.
         steps: list[list[str | _Text]] = [[]]
         order = []
         for before, start, index, end in zip(*(parts[offset::4] for offset in range(4)), strict=False):
@@ -208,7 +211,8 @@ class _Jinja(NamedTuple):
         ending = steps.pop()
         steps[-1] += [*ending, parts[-1]]
         named = [(name, tuple(step)) for (name, _), step in zip(_named_steps(messages), steps, strict=True)]
-        return dict(named) if len(dict(named)) == len(set(named)) else {}
+        by_name = dict(named)
+        return by_name if all(by_name[name] == step for name, step in named) else {}
 
 
 def _actions(part: str | _Text) -> Iterator[str]:

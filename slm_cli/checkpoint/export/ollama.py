@@ -56,6 +56,8 @@ def write_ollama(model: Path, modelfile: Path, checkpoint: Checkpoint, dtype: st
         _refuse(source, f"its chat template has no equal in a Modelfile, since {cause}")
     if architecture == "qwen3" and template.thoughts == "kept" and tokenizer.token_id("<think>") is not None:
         log.warning("Ollama removes <think> blocks from this model's earlier replies; its template does not.")
+    if architecture == "qwen3":
+        log.info("For Qwen3, Ollama 0.24 may split a long run of one character, such as dashes, differently.")
     _match_stop_tokens(source, tokenizer, vocabulary, added_start + go_source)
 
     write_gguf(model, checkpoint, dtype, family, config, vocabulary)
@@ -95,8 +97,8 @@ def _match_stop_tokens(source: str, tokenizer: Tokenizer, vocabulary: Vocabulary
         _refuse(source, "it has no stop token, so a reply would never end")
     vocabulary.setdefault("eot_token_id", tokenizer.eos_id)  # for Gemma 3, Ollama otherwise takes id 106
     in_header = [vocabulary.get(f"{role}_token_id") for role in ("eos", "eot", "eom")]
-    for token in set(tokenizer.stop_ids).difference(in_header, tokenizer.controls.values()):
-        _refuse(source, f"Ollama cannot be told to stop at the ordinary token {token} as well")
+    if left_out := set(tokenizer.stop_ids).difference(in_header, tokenizer.controls.values()):
+        _refuse(source, f"Ollama cannot be told to stop at the ordinary token {min(left_out)} as well")
     tokens = vocabulary["tokens"] = list(vocabulary["tokens"])
     for name, token in tokenizer.controls.items():
         if name in STOPS_BY_NAME and token not in tokenizer.stop_ids:
