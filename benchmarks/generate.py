@@ -173,7 +173,18 @@ class Contest(ExitStack):
     def command(self, quantize: str | None, new: int) -> list[object]:
         options = ["--prompt", self._prompt(), "--max-new-tokens", new, "--threads", self.threads]
         options += ["--quantize", quantize] if quantize else []
-        return [*SLM, "generate", "--ckpt", self.ckpt, "--backend", "cpu", "--ignore-eos", "--json", *options]
+        return [
+            *SLM,
+            "generate",
+            "--ckpt",
+            self.ckpt,
+            "--backend",
+            "cpu",
+            "--draft=off",
+            "--ignore-eos",
+            "--json",
+            *options,
+        ]
 
 
 @njit(nogil=True)

@@ -53,7 +53,7 @@ def _generate(*args: object, **options: float) -> Timing:
 
 def slm(ckpt: str, threads: int, quantize: str | None) -> Callable[..., Timing]:
     """Through the engine of `slm generate`, which also turns the tokens into text."""
-    engine = slm_cli.load(ckpt, backend="cpu", quantize=quantize, threads=threads).engine
+    engine = slm_cli.load(ckpt, backend="cpu", quantize=quantize, threads=threads, draft="off").engine
 
     def generate(prompts: Prompts, new: int, **options: float) -> Timing:
         sampling = Sampling(max_new_tokens=new, ignore_eos=True, **{"temperature": 0} | options)

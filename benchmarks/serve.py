@@ -110,7 +110,9 @@ def pause_ms(port: int) -> float:
 def serving(ckpt: str, llama_server: Path | None, tasks: list[str], rounds: int) -> Iterator[Row]:
     with ExitStack() as stack:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        commands: dict[str, list[object]] = {"slm serve": [*SLM, "serve", "--ckpt", ckpt, "--quantize=int8"]}
+        commands: dict[str, list[object]] = {
+            "slm serve": [*SLM, "serve", "--ckpt", ckpt, "--quantize=int8", "--draft=off"]
+        }
         if llama_server:
             gguf = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.gguf"
             process_seconds(*SLM, "convert", ckpt, gguf, "--dtype=q8_0")
@@ -129,7 +131,7 @@ def serving(ckpt: str, llama_server: Path | None, tasks: list[str], rounds: int)
             return {name: partial(measure, port, *args) for name, port in ports.items()}
 
         if "rate" in tasks:
-            model = slm_cli.load(ckpt, quantize="int8")
+            model = slm_cli.load(ckpt, quantize="int8", draft="off")
             python_rate(model, 1)
             for clients in (1, CLIENTS):
                 contenders = each(served_rate, clients) | {"Python API": partial(python_rate, model, clients)}
@@ -142,7 +144,7 @@ def serving(ckpt: str, llama_server: Path | None, tasks: list[str], rounds: int)
 
 
 def constrained(ckpt: str, rounds: int) -> Iterator[Row]:
-    model = slm_cli.load(ckpt, quantize="int8")
+    model = slm_cli.load(ckpt, quantize="int8", draft="off")
     question = "Give this as JSON: Ada Lovelace, 36, is married and lives in London."
 
     def rate(clients: int, **options: Any) -> float:

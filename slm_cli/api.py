@@ -3,14 +3,14 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, get_args
 
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.decode.chat import Conversation, read_conversation, reply_prompts
 from slm_cli.decode.choose import BackendOptions, Workload, open_backend
 from slm_cli.decode.engine import Engine
 from slm_cli.decode.request import Completion
-from slm_cli.decode.settings import BackendName, Quantization, Sampling, SamplingOptions
+from slm_cli.decode.settings import BackendName, Drafting, Quantization, Sampling, SamplingOptions
 from slm_cli.errors import UsageError, suggest
 from slm_cli.text.chat import Message
 
@@ -116,6 +116,7 @@ def load(
     quantize: Quantization | None = None,
     threads: int | None = None,
     compile: bool = False,
+    draft: Drafting = "auto",
     workload: Workload | None = None,
 ) -> Model:
     """Open a run folder, a checkpoint file, a Hugging Face folder or a hub id.
@@ -124,6 +125,8 @@ def load(
     `settings` holds the config fields that a foreign file does not say, such as `{"n_head": 8}`.
     `workload` is all that will be generated, if that is known. A small job then does not wait for a GPU.
     """
+    if draft not in get_args(Drafting):
+        raise UsageError(f'draft must be "auto" or "off", not {draft!r}.')
     options = BackendOptions(backend, device.lower(), quantize, threads, compile)
     checkpoint = open_checkpoint(
         os.fspath(ckpt),
@@ -133,7 +136,7 @@ def load(
     )
     vocabulary = checkpoint.tokenizer  # its absence is reported before the weights are read
     runner = open_backend(options, checkpoint.config, checkpoint.weights, workload)
-    return Model(Engine(runner, vocabulary), checkpoint.info)
+    return Model(Engine(runner, vocabulary, draft=draft == "auto"), checkpoint.info)
 
 
 def _usable(defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import typer
 
 from slm_cli.cli.options import Base, Ckpt, Device, ModelSettings, TokenizerName, model_settings
 from slm_cli.cli.output import notice, print_json, printable
-from slm_cli.decode.settings import BackendName, Quantization, Sampling, SamplingOptions
+from slm_cli.decode.settings import BackendName, Drafting, Quantization, Sampling, SamplingOptions
 from slm_cli.errors import SlmError, UsageError
 
 if TYPE_CHECKING:
@@ -84,6 +84,9 @@ def model_options(
     threads: Annotated[
         int | None, typer.Option(metavar="N", help="CPU threads. All usable cores by default.")
     ] = None,
+    draft: Annotated[
+        Drafting, typer.Option(help="Guess repeated text ahead, on a CPU. It never changes the output.")
+    ] = "auto",
 ) -> Loader:
     return Loader(
         ckpt,
@@ -94,6 +97,7 @@ def model_options(
         device=device,
         quantize=quantize,
         threads=threads,
+        draft=draft,
     )
 
 

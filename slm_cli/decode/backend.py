@@ -45,6 +45,9 @@ class Backend(ABC):
     refill_fraction = 0.0
     """The share of the slots that must be free before new requests are let in."""
 
+    draft_rows = 0
+    """The most rows of a pass that verifies drafts. 0 unless logits are the same bits in any pass."""
+
     samples_on_device = False
     """Whether `sample` is overridden. A sampler that `needs_host` then goes through `sample_on_host`."""
 

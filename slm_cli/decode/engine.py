@@ -29,10 +29,11 @@ class Engine:
     The engine has no thread of its own: whichever caller needs more output runs the next step for all.
     """
 
-    def __init__(self, backend: Backend, tokenizer: Tokenizer) -> None:
+    def __init__(self, backend: Backend, tokenizer: Tokenizer, *, draft: bool = False) -> None:
         self.backend, self.tokenizer = backend, tokenizer
         self.context = backend.config.block_size
         self.vocab = min(tokenizer.size, backend.config.vocab_size)  # padding ids have no text
+        self.drafts = draft and backend.draft_rows > 0
         self.grammars = Grammars(tokenizer, self.vocab)
         self._ids = itertools.count()
         self._scheduler, self._client = Scheduler(backend, self.vocab), Client(is_live=True)
@@ -163,7 +164,9 @@ class Engine:
         if mask is None and sampling.is_constrained:
             mask = self.grammars.for_sampling(sampling, prompt)
         id = next(self._ids)
-        request = Request(id, prompt, sampling, sample_index, mask, self.tokenizer, self.context, self.vocab)
+        request = Request(
+            id, prompt, sampling, sample_index, mask, self.tokenizer, self.context, self.vocab, self.drafts
+        )
         self._scheduler.submit(request, client)
         return id
 

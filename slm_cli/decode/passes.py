@@ -2,21 +2,24 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from slm_cli.decode.backend import PENDING, Backend, Draws, Span
 from slm_cli.decode.clients import Entry
-from slm_cli.decode.request import Event, Request
+from slm_cli.decode.request import Draft, Event, Request
 
 _SCORED_TOKENS = 256  # in one step; each takes a whole row of logits on the host
 # Of a step's prefill. Long prompts get at least this, and no more while a live client is waiting for tokens.
 _LONG_PROMPT_SHARE = 1 / 4
+# What one more row costs, as a share of a pass of one row. A guess must be likelier than this to pay.
+_ROW_COST = 0.3
 
 
 class Launched(NamedTuple):
     entries: list[Entry]
     draws: Draws
+    drafts: Mapping[Entry, Draft] = {}
 
 
 def is_long(request: Request, backend: Backend) -> bool:
@@ -50,7 +53,7 @@ def score_prompts(
             yield entry, request.event(0)
 
 
-def launch(backend: Backend, vocab: int, batch: list[Entry]) -> Launched | None:
+def launch(backend: Backend, vocab: int, batch: list[Entry], cache_length: int) -> Launched | None:
     """Start a token for each request that is decoding, and a chunk of prefill."""
     spans: dict[Entry, Span] = {}
     wanted: dict[Entry, int] = {}
@@ -73,7 +76,8 @@ def launch(backend: Backend, vocab: int, batch: list[Entry]) -> Launched | None:
         spans[entry] = Span(entry.slot, start, tokens, outputs=int(count == wanted[entry]))
     if not spans:
         return None
-    launched = _sample(backend, vocab, spans)
+    guesses = _guesses(backend, spans, cache_length) if len(spans) < backend.draft_rows else None
+    launched = _verify(backend, vocab, spans, guesses) if guesses else _sample(backend, vocab, spans)
     for entry, span in spans.items():
         entry.request.num_computed += len(span.tokens)
         entry.tokens_in_flight += span.outputs
@@ -97,6 +101,42 @@ def _chunks(backend: Backend, batch: list[Entry], wanted: dict[Entry, int], budg
     is_watched = any(entry.client.is_live and entry.request.token_ids for entry in batch)
     hand_out(long, long_share if is_watched else long_share + spare)
     return chunks
+
+
+def _guesses(backend: Backend, spans: dict[Entry, Span], cache_length: int) -> dict[Entry, list[int]]:
+    """The more rows a pass has, the less of its time goes on the weights, and the surer a guess must be."""
+    rows, guesses = sum([len(span.tokens) for span in spans.values()]), {}
+    min_chance = rows * _ROW_COST / (1 + (rows - 1) * _ROW_COST)
+    share = (backend.draft_rows - rows) // len(spans)
+    for entry, span in spans.items():
+        request = entry.request
+        if request.drafter and span.outputs:
+            room = min(
+                cache_length - len(request.context_ids),
+                request.sampling.max_new_tokens - len(request.token_ids) - 1,
+            )
+            if tokens := request.drafter.propose(min(share, room), min_chance):
+                guesses[entry] = tokens
+    return guesses
+
+
+def _verify(
+    backend: Backend, vocab: int, spans: dict[Entry, Span], guesses: dict[Entry, list[int]]
+) -> Launched:
+    """Run the spans with their guesses. The logits last until the next pass, which comes after delivery."""
+    extended = [
+        Span(slot, start, [*tokens, *guesses.get(entry, ())], outputs + len(guesses.get(entry, ())))
+        for entry, (slot, start, tokens, outputs) in spans.items()
+    ]
+    logits = backend.forward(extended)[:, :vocab]
+    draws, drafts = {}, {}
+    for entry, span in zip(spans, extended, strict=True):
+        rows, logits = logits[: span.outputs], logits[span.outputs :]
+        if span.outputs:
+            draws[entry] = entry.request.sampler.sample(rows[0])
+        if entry in guesses:
+            drafts[entry] = Draft(guesses[entry], rows[1:])
+    return Launched(list(draws), lambda: list(draws.values()), drafts)
 
 
 def _sample(backend: Backend, vocab: int, spans: dict[Entry, Span]) -> Launched:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from slm_cli.decode.draft import Drafter
 from slm_cli.decode.sampler import BROKEN, BrokenLogits, Draw, Sampler, TopLogprobs
 from slm_cli.decode.settings import Sampling
 from slm_cli.decode.stops import StopFilter
@@ -58,6 +59,13 @@ class Event(NamedTuple):
         return self.completion is not None or self.error is not None
 
 
+class Draft(NamedTuple):
+    """Tokens that were guessed to come next, and the logits that follow each."""
+
+    tokens: Sequence[int]
+    logits: np.ndarray
+
+
 class TokenMask(Protocol):
     """Restricts what one request may generate, as a grammar does."""
 
@@ -87,9 +95,11 @@ class Request:
         tokenizer: Tokenizer,
         context: int,
         vocab: int,
+        drafts: bool = False,
     ) -> None:
         self.id, self.prompt, self.sampling, self.mask = id, prompt, sampling, mask
         self.sampler = Sampler(sampling, [token for token in prompt.ids if token < vocab], sample_index)
+        self.drafter = Drafter(prompt.ids) if drafts else None
         self.context_ids = list(prompt.ids)  # the prompt and the output, as far as they fit in the context
         self.num_computed = 0  # how many of those are in the KV cache
         self.prefix_cache_hits = 0  # how many it found there when it started
@@ -142,21 +152,21 @@ class Request:
         self.is_scoring = len(draws) < len(following)
         self._finish_if_empty()
 
-    def advance(self, draw: Draw) -> Event:
-        """Take a drawn token, and any that the mask then forces."""
-        if draw.token == BROKEN.token:
-            raise BrokenLogits
+    def advance(self, draw: Draw, draft: Draft | None = None) -> Event:
+        """Take a drawn token, and then one more for each guess that turns out right."""
         self._last_token_at = time.perf_counter()
-        count = len(self.token_ids)
+        count, start = len(self.token_ids), self.num_computed
         if not count:
             self._first_token_at = self._last_token_at
-        if self.sampling.logprobs:
-            self._draws.append(draw)
-        text = self._append(draw.token)
-        # Log-probabilities need every token's logits, so with them no token skips sampling.
-        if self.mask is not None and not self.sampling.logprobs:
-            text += self._append_forced(self.mask)
-        self._update_mask()
+        text = self._take(draw)
+        if draft:
+            for position, (guess, logits) in enumerate(zip(*draft, strict=True), start):
+                # `num_computed` falls back if the context has overflowed.
+                if self.finish_reason or self.num_computed != position or self.context_ids[position] != guess:
+                    break
+                self.num_computed += 1
+                if not self.num_uncomputed:  # otherwise a grammar has forced the next token already
+                    text += self._take(self.sampler.sample(logits))
         return self.event(count, text)
 
     def event(self, start: int, text: str = "") -> Event:
@@ -199,6 +209,19 @@ class Request:
         elif not self.sampling.max_new_tokens:
             self.finish_reason = "length"
 
+    def _take(self, draw: Draw) -> str:
+        """Append a drawn token, and any that the mask then forces."""
+        if draw.token == BROKEN.token:
+            raise BrokenLogits
+        if self.sampling.logprobs:
+            self._draws.append(draw)
+        text = self._append(draw.token)
+        if self.mask is not None:
+            if not self.sampling.logprobs:  # which need every token's logits
+                text += self._append_forced(self.mask)
+            self._update_mask()
+        return text
+
     def _append_forced(self, mask: TokenMask) -> str:
         text = ""
         while not self.finish_reason and (forced := list(mask.forced())):
@@ -213,6 +236,8 @@ class Request:
         self.token_ids.append(token)
         self.context_ids.append(token)
         self.sampler.observe(token)
+        if self.drafter:
+            self.drafter.observe(token)
         if self.mask is not None:
             self.mask.accept(token)
         piece = self._detokenise(token)

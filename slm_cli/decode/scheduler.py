@@ -62,7 +62,10 @@ class Scheduler:
             if scoring := [entry for entry in batch if entry.request.is_scoring]:
                 for entry, event in score_prompts(self._backend, self._vocab, batch, scoring):
                     self._emit(entry, event)
-            previous, self._in_flight = self._in_flight, launch(self._backend, self._vocab, batch)
+            previous, self._in_flight = (
+                self._in_flight,
+                launch(self._backend, self._vocab, batch, self._slots.length),
+            )
             self._deliver(previous)
             if not self._backend.runs_ahead:
                 current, self._in_flight = self._in_flight, None
@@ -214,7 +217,7 @@ class Scheduler:
                 continue
             entry.tokens_in_flight -= 1
             try:
-                event = entry.request.advance(draw)
+                event = entry.request.advance(draw, launched.drafts.get(entry))
             except Exception as error:  # broken logits, or a failing mask
                 self._fail(entry, error)
             else:

@@ -8,6 +8,7 @@ from slm_cli.errors import UsageError
 from slm_cli.settings import ConfigError, Count, Fraction, Natural, Range, parse_value
 
 BackendName = Literal["auto", "torch", "cpu", "triton", "cuda-graph"]
+Drafting = Literal["auto", "off"]
 Quantization = Literal["int8"]
 
 

@@ -29,7 +29,7 @@ def open_engine(
     options = BackendOptions(
         "auto" if uses_kernels else "torch", str(device), threads=torch.get_num_threads()
     )
-    return Engine(open_backend(options, config, weights), tokenizer)
+    return Engine(open_backend(options, config, weights), tokenizer, draft=True)
 
 
 def user_prompt(tokenizer: Tokenizer, text: str) -> Prompt:

@@ -13,7 +13,7 @@ from slm_cli.decode import fused
 from slm_cli.decode.backend import Backend, Span
 from slm_cli.decode.cpu.cache import KVCache
 from slm_cli.decode.cpu.forward import ForwardPass
-from slm_cli.decode.cpu.layout import padded, zeros
+from slm_cli.decode.cpu.layout import MAX_TILE, padded, zeros
 from slm_cli.decode.cpu.thread_pool import Program, ThreadPool
 from slm_cli.decode.cpu.weights import Weights
 from slm_cli.errors import UsageError
@@ -28,6 +28,8 @@ class CpuBackend(Backend):
 
     Then matrices are int8, their inputs int16 and the cache fp16.
     """
+
+    draft_rows = MAX_TILE
 
     def __init__(
         self,
