@@ -16,7 +16,7 @@ from slm_cli.serve.protocol import ApiError
 
 # Waking the event loop takes a core from the kernels, so the tokens of a fast stream go in bursts. A
 # stream's first text and its end are never held.
-_FLUSH_SECONDS = 0.03
+_FLUSH_SECONDS = 0.05
 
 
 class Job:
