@@ -1,5 +1,6 @@
 """The settings that define a model's function."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any, Literal
@@ -112,7 +113,10 @@ class ModelConfig:
     def _check_refinements(self) -> None:
         for name, refined, inert_values in _REFINEMENTS:
             if getattr(self, name) != _DEFAULTS[name] and (value := getattr(self, refined)) in inert_values:
-                raise ConfigError(f"model.{name} does nothing with model.{refined} = {value}. Change either.")
+                raise ConfigError(
+                    f"model.{name} does nothing with model.{refined} = {value}. "
+                    f"Change model.{refined}, or set model.{name} to {json.dumps(_DEFAULTS[name])}."
+                )
         if self.rope_scaling in ("llama3", "yarn"):
             if not self.rope_original_context:
                 raise ConfigError(
@@ -148,7 +152,7 @@ class ModelConfig:
     def needs_fp32(self) -> bool:
         """Whether 16-bit arithmetic would spoil the trained models that have this block.
 
-        Pythia's queries and logits reach 1,000, where bf16 has steps of 8 and fp16 of 1. That raises the
+        Pythia's queries and logits reach 1,000, where bf16 has steps of 4 and fp16 of 0.5. That raises the
         loss of its smallest model from 3.47 to 5.32 in bf16, and to 3.49 in fp16.
         """
         return self.parallel_residual

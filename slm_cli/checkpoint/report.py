@@ -5,7 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -204,7 +204,7 @@ def _stored_components(raw: RawCheckpoint) -> dict[str, int]:
 def _add_model(report: Report, checkpoint: Checkpoint) -> None:
     config, layout = checkpoint.config, checkpoint.family.layout
     report.layout = report.architecture = checkpoint.family.name
-    report.config, report.step = asdict(config), checkpoint.step
+    report.config, report.step = config.to_stored(), checkpoint.step
     report.components = parameters_by_component(config)
     report.parameters = sum(report.components.values())
     if isinstance(checkpoint, AdaptedCheckpoint):

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint import gguf_config
 from slm_cli.checkpoint.config import choose_family, read_transformers_config, write_transformers_config
 from slm_cli.checkpoint.families import FAMILIES
-from slm_cli.checkpoint.native import describe
+from slm_cli.checkpoint.native import describe, save_native
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.decode.backend import Span
 from slm_cli.decode.cpu.backend import CpuBackend
@@ -23,6 +24,9 @@ from slm_cli.decode.cuda_graph import GraphBackend
 from slm_cli.decode.torch_backend import TorchBackend
 from slm_cli.errors import SlmError
 from slm_cli.model.transformer import Transformer
+from slm_cli.text.pipeline import QWEN_PATTERN, byte_level_bpe
+from slm_cli.text.subword import HuggingFace
+from slm_cli.text.vocabularies import load_tokenizer
 from tests.checkpoint.foreign import native_file, our_logits, stock, stock_logits
 from tests.checkpoint.test_exports import llama_logits
 from tests.models import FAMILY_BLOCKS, small_config
@@ -60,6 +64,13 @@ def edit_config(folder, changes, without=()):
     (folder / "config.json").write_text(
         json.dumps({k: v for k, v in stored.items() if k not in without} | changes)
     )
+
+
+def qwen_bytes():
+    """A vocabulary of bytes that splits text as Qwen's does."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    definition = byte_level_bpe({byte: id for id, byte in enumerate(alphabet)}, [], pattern=QWEN_PATTERN)
+    return HuggingFace(json.dumps(definition).encode(), len(alphabet))
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +118,11 @@ def test_the_spelling_of_transformers_4_gives_the_same_config(published, case):
 @pytest.mark.parametrize("case", CASES)
 def test_an_export_from_our_own_format_is_the_same_class_and_function(slm, published, case, tmp_path):
     folder, expected = published(case)
-    slm("convert", folder, tmp_path / "own.safetensors", "--tokenizer", "bytes")
+    vocabulary = load_tokenizer("bytes")
+    if CASES[case][0] == "qwen2":
+        vocabulary = qwen_bytes()
+    checkpoint = open_checkpoint(folder)
+    save_native(tmp_path / "own.safetensors", checkpoint.config, dict(checkpoint.weights), vocabulary)
     slm("convert", tmp_path / "own.safetensors", tmp_path / "out")
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "out", output_loading_info=True
@@ -117,6 +132,18 @@ def test_an_export_from_our_own_format_is_the_same_class_and_function(slm, publi
     # transformers 4 reads the other keys.
     edit_config(tmp_path / "out", {}, without=("rope_parameters", "layer_types"))
     close(our_logits(tmp_path / "out", IDS), expected)
+
+
+@pytest.mark.parametrize("window", [0, 7])
+def test_another_tokenizer_is_not_exported_into_the_hands_of_qwens(slm, tmp_path, byte_level, window):
+    source = native_file(
+        tmp_path / "own.safetensors", "cyberslm", byte_level, qkv_bias=True, sliding_window=window
+    )
+    notices = slm("convert", source, tmp_path / "out").err
+    assert ("PreTrainedTokenizerFast" in notices) == bool(window)  # only Qwen2 has both biases and a window
+    loader = transformers.PreTrainedTokenizerFast if window else transformers.AutoTokenizer
+    text = "def f(self):\n\n    return 2027"
+    assert loader.from_pretrained(tmp_path / "out")(text).input_ids == byte_level.encode(text)
 
 
 @pytest.mark.parametrize("case", CASES)

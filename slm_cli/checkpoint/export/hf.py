@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.config import choose_family, write_transformers_config
 from slm_cli.checkpoint.containers.safetensors import write_safetensors
 from slm_cli.checkpoint.export.tokenizer_json import check_same_ids, tokenizer_definition
-from slm_cli.checkpoint.families import FAMILIES
+from slm_cli.checkpoint.families import FAMILIES, Family
 from slm_cli.checkpoint.generation_config import write_sampling
 from slm_cli.checkpoint.weights import Checkpoint, export_tensors
+from slm_cli.errors import SlmError
 from slm_cli.text.pipeline import Pipeline
 from slm_cli.text.tokenizer import Tokenizer
 
@@ -23,9 +25,7 @@ log = logging.getLogger(__name__)
 
 def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> ModelConfig:
     """Fill an existing folder. Returns the config that its weights have."""
-    candidates = [family for family in FAMILIES.values() if family.transformers]
-    candidates.sort(key=lambda family: family.name != checkpoint.family.name)  # it stays what it was
-    family, config = choose_family(checkpoint.source, checkpoint.config, candidates, "transformers")
+    family, config = _choose_class(checkpoint)
     ids = write_text_files(folder, checkpoint, config)
     tensors = export_tensors(checkpoint.weights, family.layout, config, dtype)
     write_safetensors(folder / "model.safetensors", tensors)
@@ -38,6 +38,28 @@ def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> Mo
     if family.transformers and family.transformers.export_note:
         log.info("%s", family.transformers.export_note)
     return config
+
+
+def _choose_class(checkpoint: Checkpoint) -> tuple[Family, ModelConfig]:
+    """A model that came from transformers keeps its class. Another gets one that keeps its tokenizer."""
+    candidates = [family for family in FAMILIES.values() if family.transformers]
+    candidates.sort(key=lambda family: family.name != checkpoint.family.name)
+    family, config = choose_family(checkpoint.source, checkpoint.config, candidates, "transformers")
+    assert family.transformers
+    pattern = family.transformers.forced_pattern
+    if not pattern or json.dumps(pattern) in json.dumps(
+        tokenizer_definition(checkpoint.tokenizer).get("pre_tokenizer")
+    ):
+        return family, config
+    if "model_type" not in checkpoint.their_config:
+        candidates.remove(family)
+        with suppress(SlmError):
+            return choose_family(checkpoint.source, checkpoint.config, candidates, "transformers")
+    log.warning(
+        f"transformers 5's AutoTokenizer splits the text of every {family.title} model in its own way. "
+        "Load this one's tokenizer with PreTrainedTokenizerFast."
+    )
+    return family, config
 
 
 def write_text_files(folder: Path, checkpoint: Checkpoint, config: ModelConfig) -> dict[str, Any]:

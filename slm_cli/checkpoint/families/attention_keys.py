@@ -101,7 +101,7 @@ def read_windows(theirs: TheirConfig, window: int, is_local_by_default: Callable
     if unknown := [kind for kind in kinds if kind not in (LOCAL, GLOBAL)]:
         raise UnsupportedFeature(f"layer_types with {unknown[0]!r}")
     if LOCAL not in kinds:
-        return {}
+        return {"sliding_window": 0, "global_layers": []}
     if not window:
         raise UnsupportedFeature(f"layer_types with {LOCAL!r} but no sliding window")
     return {"sliding_window": window, "global_layers": [layer for layer in layers if kinds[layer] == GLOBAL]}

@@ -70,6 +70,7 @@ class TransformersFormat:
     read_settings: Callable[[TheirConfig], Settings]  # those that `Family.config_keys` cannot express
     write_settings: Callable[[ModelConfig], dict[str, Any]]  # likewise, in the other direction
     own_keys: tuple[str, ...] = ()  # keys that `read_settings` understands, which other families refuse
+    forced_pattern: str = ""  # by which transformers 5 splits this class's text, whatever tokenizer.json says
     export_note: str = ""
 
 

@@ -29,6 +29,7 @@ from slm_cli.checkpoint.families.base import (
 from slm_cli.checkpoint.families.huggingface import GGUF_LAYOUT, LLAMA, QWEN3, with_modules
 
 _USUAL_PERIOD = 6  # five local layers, and then a global one
+_ATTENTION_SETTINGS = ("sliding_window", "global_layers", "rope_local_theta", "query_scalar")
 
 
 def _read(theirs: TheirConfig) -> Settings:
@@ -43,8 +44,8 @@ def _read(theirs: TheirConfig) -> Settings:
     period = whole_number(theirs, "sliding_window_pattern") or _USUAL_PERIOD
     window = whole_number(theirs, "sliding_window")
     settings |= read_windows(theirs, window, lambda layer: (layer + 1) % period != 0)
-    if "sliding_window" in settings:
-        settings["rope_local_theta"] = local_rope.get("rope_theta", theirs["rope_local_base_freq"])
+    local_theta = local_rope.get("rope_theta", theirs["rope_local_base_freq"])
+    settings["rope_local_theta"] = local_theta if settings["sliding_window"] else 0
     return settings | {"query_scalar": theirs["query_pre_attn_scalar"]}
 
 
@@ -79,8 +80,8 @@ GEMMA3 = replace(
     fixed=ROPE_AND_RMS_NORM
     | NO_BIAS
     | {"activation": "geglu", "qk_norm": True, "norm_offset": True, "embed_scale": True, "post_norms": True},
-    options=(*ROPE_SCALING, "sliding_window", "global_layers", "rope_local_theta", "query_scalar"),
-    required=(*LLAMA.required, "query_scalar"),  # which only its config.json gives, with the windows
+    options=(*ROPE_SCALING, *_ATTENTION_SETTINGS),
+    required=(*LLAMA.required, *_ATTENTION_SETTINGS),
     transformers=TransformersFormat(
         "Gemma3ForCausalLM",
         defaults={

@@ -29,6 +29,7 @@ from slm_cli.checkpoint.families.base import (
     TransformersFormat,
     same_names,
 )
+from slm_cli.text.pipeline import QWEN_PATTERN
 
 # llama.cpp has one set of names for every architecture.
 GGUF_LAYOUT = Layout(
@@ -243,8 +244,11 @@ QWEN2 = replace(
     title="Qwen2",
     fixed=LLAMA_BLOCK | {"qkv_bias": True, "bias": False},
     options=(*ROPE_SCALING, "sliding_window", "global_layers"),
-    # Its class always has those biases, whatever a config says.
-    transformers=replace(_QWEN_CLASS, own_keys=(*_QWEN_CLASS.own_keys, "attention_bias")),
+    transformers=replace(
+        _QWEN_CLASS,
+        own_keys=(*_QWEN_CLASS.own_keys, "attention_bias"),  # the class has its biases whatever this says
+        forced_pattern=QWEN_PATTERN,
+    ),
     gguf=GgufFormat("qwen2", GGUF_LAYOUT, free_head_dim=False),
 )
 

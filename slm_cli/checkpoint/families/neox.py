@@ -90,7 +90,7 @@ GPT_NEOX = Family(
             "rotary_pct": 0.25,
             "use_parallel_residual": True,
             "attention_bias": True,
-            "mlp_bias": True,
+            "mlp_bias": True,  # it has no such key, and always has those biases
             "tie_word_embeddings": False,
             "hidden_act": "gelu",
         },

@@ -112,8 +112,6 @@ def test_generated_configs_match_torch(config, rows, half):
         ("gpt2", {"head_dim": 17, "qk_norm": True, "n_head": 36}),
         ("minigpt", {"norm_bias": False, "n_embd": 136, "head_dim": 2, "embed_norm": True}),
         ("sprint", {"n_layer": 2, "head_dim": 6, "n_embd": 72}),
-        ("gemma3", {"n_layer": 2, "head_dim": 6, "n_embd": 24}),
-        ("gpt_neox", {"head_dim": 10, "n_embd": 24}),
     ],
 )
 def test_each_kind_of_block_matches_torch(name, changes, rows):
@@ -121,9 +119,22 @@ def test_each_kind_of_block_matches_torch(name, changes, rows):
     check_against_torch(small_config(name, **sizes | changes), rows, half=False)
 
 
+def test_gpt_neox_matches_torch():
+    sizes = {"n_layer": 1, "n_embd": 24, "n_head": 2, "head_dim": 10, "ffn_dim": 40, "vocab_size": 50}
+    check_against_torch(small_config("gpt_neox", **sizes), 2, half=False)
+
+
+def test_gemma_matches_torch_with_a_residual_stream_beyond_fp16():
+    sizes = {"n_embd": 24, "n_head": 4, "head_dim": 6, "ffn_dim": 40, "vocab_size": 50}
+    check_against_torch(small_config("gemma3", **sizes), 16, half=False, post_norm_gain=1e5)
+
+
 @torch.no_grad()
-def check_against_torch(config, rows, half):
+def check_against_torch(config, rows, half, post_norm_gain=1):
     model = build(config, HALF if half else torch.float32)
+    for name, parameter in model.named_parameters():
+        if "post_norm" in name:
+            parameter *= post_norm_gain
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=config.block_size).tolist()
     hidden = model.hidden(torch.tensor([tokens], device=DEVICE), dtype=torch.float32)
     expected = model.logits(hidden)[0, [-1, 0]].cpu()

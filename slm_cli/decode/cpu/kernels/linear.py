@@ -180,18 +180,9 @@ def matmul(format: str) -> Kernel:
                     x = as_bytes(packed) + (group * rows + row) * row_bytes
                     cells = sums + (row * GROUP if is_bf12 else 0)
                     tile(
-                        count,
-                        cells,
-                        group > 0,
-                        span,
-                        w,
-                        tile_bytes,
-                        x,
-                        rows * row_bytes,
-                        ahead,
-                        share,
+                        count, cells, group > 0, span, w, tile_bytes, x, rows * row_bytes, ahead, share,
                         slowdown,
-                    )
+                    )  # fmt: skip
                     if group + span == groups:
                         target = out + (first + row) * stride
                         _write_outputs(
