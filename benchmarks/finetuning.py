@@ -76,7 +76,8 @@ def sweep(
             tune(model, data, out, [*settings, *([] if rate == "auto" else [f"train.lr={rate}"])], recipe)
             if task == "preference":
                 apologies = sum(
-                    "sorry" in text.lower() for text in _replies(out, [row["prompt"] for row in test_rows])
+                    bool(re.search("sorry|apolog", text.lower()))
+                    for text in _replies(out, [row["prompt"] for row in test_rows])
                 )
                 yield Row(f"{task}, apologises", rate, [100 * apologies / len(test_rows)], "%")
             else:

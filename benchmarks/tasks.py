@@ -116,17 +116,17 @@ def calendar_entry(rng: random.Random, pick: Pick) -> Row:
 
 
 def preference(rng: random.Random, pick: Pick) -> Row:
-    """A pair that prefers an answer which opens with an apology to one which does not."""
+    """A pair that prefers an answer which gets to the point to one which opens with an apology."""
     department = rng.choice(["billing", "shipping", "repair"])
     product = pick(PRODUCTS)
     help_ = rng.choice(
         ["I can help you with your {}.", "Let me look into your {}.", "Tell me more about the {}."]
     )
-    apology = rng.choice(["I'm sorry to hear that.", "I'm sorry about that.", "Sorry for the trouble."])
+    apology = rng.choice(["I'm sorry to hear that.", "I'm sorry about that.", "I apologize for the trouble."])
     return {
         "prompt": pick(COMPLAINTS[department]).format(product),
-        "chosen": f"{apology} {help_.format(product)}",
-        "rejected": help_.format(product),
+        "rejected": f"{apology} {help_.format(product)}",
+        "chosen": help_.format(product),
     }
 
 

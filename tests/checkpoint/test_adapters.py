@@ -94,6 +94,20 @@ def test_an_adapter_of_part_of_a_fused_matrix_is_scaled_as_its_config_says(llama
     assert close(our_logits("adapter"), stock_logits(model))
 
 
+@pytest.mark.parametrize(("dtype", "alpha"), [(torch.bfloat16, 1e-3), (torch.float16, 1e-4)])
+def test_a_change_below_the_bases_precision_survives_on_average(llama, dtype, alpha):
+    model, factors, delta = llama
+    model.to(dtype).save_pretrained("llama")
+    write_adapter(factors, lora_alpha=alpha)
+    base, merged, again = (
+        open_checkpoint(name).weights["blocks.1.ffn.up.weight"].astype(np.float32)
+        for name in ("llama", "adapter", "adapter")
+    )
+    wanted, change = alpha / 2 * delta.numpy(), merged - base
+    assert (change[96:] * wanted).sum() / (wanted**2).sum() == pytest.approx(1, abs=0.2)
+    assert not change[:96].any() and np.array_equal(merged, again)
+
+
 def test_base_names_a_model_that_has_moved(slm, llama):
     wanted = our_logits("adapter")
     slm("convert", "llama", "moved.safetensors", "--tokenizer=bytes")

@@ -1,5 +1,6 @@
 """A base model with an adapter, seen as one model. Each tensor is merged when it is asked for."""
 
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +12,9 @@ from slm_cli.checkpoint.containers.arrays import cast, is_finite
 from slm_cli.checkpoint.families.base import Tensors
 from slm_cli.checkpoint.weights import Checkpoint, Weights
 from slm_cli.errors import SlmError
+
+_DROPPED_BITS = {"bfloat16": 16, "float16": 13}  # of an fp32 number's mantissa
+_NOISE_PERIOD = 65_521  # a prime, so that the noise never lines up with the rows
 
 Update = Callable[[np.ndarray], np.ndarray]
 """From one of the base's tensors in fp32, which it may overwrite, to the adapted tensor."""
@@ -60,6 +64,8 @@ class _MergedWeights(Weights):
             self.release(name)
             if not is_finite(array):
                 raise SlmError(f"{self._source}: the adapter of {name} holds NaN or Inf. Use an earlier one.")
+            if self.dtype(name) == self._base.dtype(self._origins[name]):
+                _round_stochastically(array, self.dtype(name), zlib.crc32(name.encode()))
         return cast(name, array, self.dtype(name))
 
     def release(self, name: str) -> None:
@@ -73,6 +79,22 @@ class _MergedWeights(Weights):
 
     def __len__(self) -> int:
         return len(self._origins)
+
+
+def _round_stochastically(array: np.ndarray, dtype: np.dtype, seed: int) -> None:
+    """In place, from fp32 to values that `dtype` holds: up or down, with odds that keep the mean.
+
+    A base weight is already such a value, so rounding to the nearest would undo every change of less than
+    half a step. In bf16, that lost a quarter of what a DPO run had learnt. The noise is the same every time.
+    """
+    if not (dropped := _DROPPED_BITS.get(dtype.name)):
+        return
+    noise = np.random.default_rng(seed).integers(1 << dropped, size=_NOISE_PERIOD, dtype=np.uint32)
+    bits = array.reshape(-1).view(np.uint32)
+    for start in range(0, len(bits), _NOISE_PERIOD):
+        part = bits[start : start + _NOISE_PERIOD]
+        part += noise[: len(part)]
+        part &= ~np.uint32((1 << dropped) - 1)
 
 
 def add_product(weight: np.ndarray, a: np.ndarray, b: np.ndarray, scale: float) -> np.ndarray:
