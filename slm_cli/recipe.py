@@ -71,6 +71,7 @@ class TrainSection:
     beta: Positive | None = None
     lora_rank: Annotated[int, Range(0, 1024)] = 0
     lora_alpha: Positive | None = None
+    freeze_embeddings: bool | Literal["auto"] = "auto"
     rehearsal: Annotated[float, Range(0, 0.9)] | Literal["auto"] = "auto"
     optimizer: Literal["auto", "muon", "adamw"] = "auto"
     lr: Positive | None = None
@@ -279,6 +280,8 @@ def _check_finetuning(train: TrainSection) -> None:
             raise ConfigError(f"{setting} needs a trained model to start from. Name one with --init-from.")
     if train.lora_alpha and not train.lora_rank:
         raise ConfigError("train.lora_alpha applies only to adapters. Set train.lora_rank too, or remove it.")
+    if train.freeze_embeddings is False and train.lora_rank:
+        raise ConfigError("Adapters always leave the embeddings frozen. Remove train.freeze_embeddings.")
     if train.beta and not is_dpo:
         raise ConfigError("train.beta applies only to DPO. Use slm train dpo, or remove it.")
     if rehearses and is_dpo:

@@ -42,7 +42,8 @@ def describe(run: RunEstimate) -> list[str]:
         "LoRA": _adapters(run),
         "Budget": budget,
         "Optimizer": f"{hparams.optimizer}, peak rate {hparams.lr:.2g}, "
-        f"{hparams.warmup_steps:,} warm-up steps, {hparams.schedule} decay",
+        f"{hparams.warmup_steps:,} warm-up steps, {hparams.schedule} decay"
+        + ("; embeddings frozen" if hparams.freeze_embeddings else ""),
         "Regularise": f"weight decay {hparams.weight_decay:.2g}, "
         f"on embeddings {hparams.embedding_decay:.2g}; dropout {hparams.dropout:.2g}; "
         f"weight average {hparams.average:.2g}",

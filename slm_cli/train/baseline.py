@@ -73,39 +73,48 @@ def establish_baseline(
     if saved:
         baseline = Baseline.from_save(saved)
     elif weights:
-        baseline = world.broadcast(_ask(plan, weights, world, progress) if world.is_main else Baseline())
+        answers = _ask(plan, weights, world, progress) if world.is_main else (Baseline(), True)
+        baseline, chats = world.broadcast(answers)
+        plan = plan if chats else _for_a_base_model(plan)
     else:
         baseline = Baseline()
-    hparams = plan.hparams
-    if hparams.rehearsal and not baseline.rehearsal:
-        train, steps = plan.recipe.train, hparams.steps
-        if not train.minutes:
-            steps = count_steps(train, hparams.batch_size, hparams.context, len(plan.data.train), 0)
-        hparams = replace(hparams, rehearsal=0.0, steps=steps)
-    return replace(plan, hparams=hparams, rehearsal=baseline.rehearsal), baseline
+    if not plan.hparams.rehearsal:
+        baseline = replace(baseline, rehearsal=None)
+    return replace(plan, rehearsal=baseline.rehearsal), baseline
 
 
-def _ask(plan: Plan, weights: Mapping[str, np.ndarray], world: World, progress: Progress) -> Baseline:
+def _ask(
+    plan: Plan, weights: Mapping[str, np.ndarray], world: World, progress: Progress
+) -> tuple[Baseline, bool]:
+    """Its answers, and False if they show that it does not chat, though the plan took it to."""
     data, hparams, train = plan.data, plan.hparams, plan.recipe.train
     engine = open_engine(plan.config, weights, data.tokenizer, world.device)
-    rehearsal = None
-    if hparams.rehearsal:
+    rehearsal, chats = None, True
+    if hparams.rehearsal or (hparams.freeze_embeddings and train.freeze_embeddings == "auto"):
         windows = hparams.rehearsal * hparams.steps * hparams.batch_size
         wanted = math.ceil(windows * conversations_per_window(data.train, hparams.context))
         rehearsal = make_rehearsal(engine, wanted, hparams.context, progress)
-        if train.rehearsal != "auto" and not rehearsal:
+        if train.rehearsal not in (0, "auto") and not rehearsal:
             raise SlmError(
                 f"No everyday prompt fits into a context of {hparams.context} tokens. "
                 "Raise train.context, or remove train.rehearsal."
             )
-        if train.rehearsal == "auto" and not (rehearsal and rehearsal.chats(data.tokenizer)):
-            log.info(
-                "%s ends too few of its replies to count as a chat model, so nothing is rehearsed.",
-                train.init_from,
-            )
-            rehearsal = None
-    previews = comparison.make_previews(engine, data, plan.recipe.log.prompt)
-    return Baseline(previews, rehearsal)
+        chats = rehearsal is not None and rehearsal.chats(data.tokenizer)
+    return Baseline(comparison.make_previews(engine, data, plan.recipe.log.prompt), rehearsal), chats
+
+
+def _for_a_base_model(plan: Plan) -> Plan:
+    """Without what "auto" chose for a chat model."""
+    hparams, train = plan.hparams, plan.recipe.train
+    if train.freeze_embeddings == "auto":
+        hparams = replace(hparams, freeze_embeddings=False)
+    if train.rehearsal == "auto":
+        log.info(
+            "%s ends none of its replies, so it does not chat yet, and nothing is rehearsed.", train.init_from
+        )
+        steps = count_steps(train, hparams.batch_size, hparams.context, len(plan.data.train), 0)
+        hparams = replace(hparams, rehearsal=0.0, steps=hparams.steps if train.minutes else steps)
+    return replace(plan, hparams=hparams)
 
 
 def with_reference(

@@ -97,7 +97,10 @@ class Checkpointer:
         write = partial(
             save_native, config=self._plan.config, tokenizer=self._plan.data.tokenizer, step=state.step
         )
-        weights = self._on_host(train_step.optimizer.parameters)
+        is_lora = self._plan.hparams.lora is not None  # whose frozen weights are in the folder already
+        weights = self._on_host(
+            train_step.optimizer.parameters if is_lora else dict(train_step.model.named_parameters())
+        )
         averages = self._on_host(average.state_dict()) if average else {}
         jobs = []
         if best:

@@ -19,8 +19,11 @@ LEAST_BATCH_CONVERSATIONS = 4
 LEAST_BATCH_PAIRS = 8
 
 # Peak rates for SmolLM2-135M, by the task and whether only adapters train.
-_RATES = {("sft", False): 3e-4, ("sft", True): 1e-3, ("dpo", False): 3e-5, ("dpo", True): 2e-4}
-_REFERENCE_RMS, _REFERENCE_WIDTH = 0.19, 576
+_RATES = {("sft", False): 1e-4, ("sft", True): 1e-3, ("dpo", False): 3e-5, ("dpo", True): 2e-4}
+_BASE_MODEL_FACTOR = (
+    3  # a model that is tuned whole and does not chat yet has more to learn, and less to lose
+)
+_REFERENCE_RMS, _REFERENCE_WIDTH = 0.18, 576
 _MAX_RATE_FACTOR = 4
 
 _REHEARSAL_SHARE, _LEAST_REHEARSAL_SHARE, _MOST_REHEARSAL_SHARE = 0.15, 0.02, 0.4
@@ -51,7 +54,21 @@ def uses_finetuning_defaults(train: TrainSection, data: TrainingData | None) -> 
 def choose_rate(train: TrainSection, config: ModelConfig, pretrained: Pretrained) -> float:
     """Adam moves each weight by about the rate. So that follows the weights' size, and falls with width."""
     factor = pretrained.weight_rms / _REFERENCE_RMS * _REFERENCE_WIDTH / config.n_embd
-    return float(f"{_RATES[train.task, train.lora_rank > 0] * min(max(factor, 0.01), _MAX_RATE_FACTOR):.2g}")
+    rate = _RATES[train.task, train.lora_rank > 0] * min(max(factor, 0.01), _MAX_RATE_FACTOR)
+    if train.task == "sft" and not (train.lora_rank or pretrained.takes_questions):
+        rate *= _BASE_MODEL_FACTOR
+    return float(f"{rate:.2g}")
+
+
+def freezes_embeddings(train: TrainSection, pretrained: Pretrained | None, data: TrainingData | None) -> bool:
+    """A head that trains on few replies learns to avoid the words that they lack, such as unseen names.
+
+    A model that does not chat yet must train it all the same, to learn its control tokens.
+    """
+    if train.freeze_embeddings != "auto":
+        return train.freeze_embeddings
+    is_tuned_whole = train.task == "sft" and not train.lora_rank
+    return bool(is_tuned_whole and pretrained and pretrained.takes_questions and data and data.is_chat)
 
 
 def least_batch_size(train: TrainSection, data: TrainingData) -> int:

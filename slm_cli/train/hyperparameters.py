@@ -45,6 +45,7 @@ _STORED_KEYS = {
     "lora_rank": "lora_rank",
     "lora_alpha": "lora_alpha",
     "rehearsal": "rehearsal",
+    "freeze_embeddings": "freeze_embeddings",
 }
 
 
@@ -76,6 +77,7 @@ class Hyperparameters:
     lora_rank: int = 0
     lora_alpha: float = 0.0
     rehearsal: float = 0.0  # the share of the windows that are everyday conversations
+    freeze_embeddings: bool = False  # and the head
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
@@ -223,6 +225,7 @@ def choose_hyperparameters(
         lora_rank=train.lora_rank,
         lora_alpha=(train.lora_alpha or _LORA_ALPHA) if train.lora_rank else 0.0,
         rehearsal=rehearsal,
+        freeze_embeddings=finetuning.freezes_embeddings(train, pretrained, data),
     )
 
 

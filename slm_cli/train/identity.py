@@ -18,7 +18,7 @@ Identity = dict[str, Any]
 _DEFINING = (
     "batch_tokens", "context", "optimizer", "lr", "weight_decay", "grad_clip", "warmup_steps", "schedule",
     "decay_fraction", "final_lr_fraction", "seed", "eval_tokens", "init_from", "embedding_decay", "average",
-    "task", "beta", "lora_rank", "lora_alpha", "rehearsal",
+    "task", "beta", "lora_rank", "lora_alpha", "rehearsal", "freeze_embeddings",
 )  # fmt: skip
 
 

@@ -161,13 +161,14 @@ def make_plan(
         )
         needed = _tokens_to_read(train, hparams.batch_tokens, stored)
         if needed != data.max_tokens and any(source.is_stream for source in spec.sources):
-            # The data has changed the batch, so read as far as a resume will.
+            # The data has changed the batch, so read as far as a resume will, and split that afresh.
+            kept = {key: value for key, value in data.decisions.items() if key not in ("extents", "quotas")}
             data = training_data(
                 spec,
                 model.tokenizer,
                 data.block_size,
                 max_tokens=needed,
-                decisions=data.decisions,
+                decisions=kept,
                 progress=progress,
             )
         if train.batch_tokens not in (None, hparams.batch_tokens):

@@ -73,7 +73,7 @@ def make_rehearsal(engine: Engine, wanted: int, context: int, progress: Progress
     prompts = [prompt for prompt in prompts if len(prompt.ids) < context]
     if not prompts:
         return None
-    completions = answer(engine, prompts[:_LONG_ANSWERS], _LONG_ANSWER_TOKENS, progress)
+    completions = answer(engine, prompts[:_LONG_ANSWERS], _LONG_ANSWER_TOKENS)
     completions += answer(engine, prompts[_LONG_ANSWERS:], _SHORT_ANSWER_TOKENS, progress)
     ids, is_target, ends = [], [], []
     for index in np.random.default_rng(0).permutation(len(prompts)):  # spreads the long ones over the windows

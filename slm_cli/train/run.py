@@ -146,6 +146,9 @@ def make_train_step(
     else:
         model = Transformer.from_weights(config, weights) if weights else Transformer(config)
         specs = tensor_table(config)
+        for name, parameter in model.named_parameters():
+            is_embedding = specs[name].component in ("embedding", "head")
+            parameter.requires_grad_(not (is_embedding and hparams.freeze_embeddings))
     model.to(world.device).train()
     task: Task = LanguageModelling(hardware.dtype, hardware.loss_chunk_size(config))
     if hparams.task == "dpo":

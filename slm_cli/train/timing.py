@@ -74,7 +74,7 @@ def _measure(plan: Plan, train_step: TrainStep, allowance: float) -> tuple[float
 
 
 def _with_steps(plan: Plan, steps: int) -> Hyperparameters:
-    """The batch, the dropout and the rehearsal stay, since the run has been set up for them."""
+    """The batch, dropout, rehearsal and what is frozen stay: the run has been set up for them."""
     before = plan.hparams
     train = replace(
         plan.recipe.train, steps=max(1, steps), batch_tokens=before.batch_tokens, rehearsal=before.rehearsal
@@ -82,7 +82,7 @@ def _with_steps(plan: Plan, steps: int) -> Hyperparameters:
     hparams = choose_hyperparameters(
         replace(plan.recipe, train=train), plan.config, before.context, plan.data, plan.pretrained
     )
-    return replace(hparams, dropout=before.dropout)
+    return replace(hparams, dropout=before.dropout, freeze_embeddings=before.freeze_embeddings)
 
 
 def _pause_seconds(plan: Plan, hparams: Hyperparameters, window_seconds: float) -> float:

@@ -10,6 +10,7 @@ import pytest
 
 import slm_cli
 from slm_cli.checkpoint.native import load_native, save_native
+from slm_cli.data import documents
 from slm_cli.errors import SlmError
 from slm_cli.recipe import load_recipe
 from slm_cli.train import baseline, comparison, rehearsal
@@ -70,6 +71,16 @@ def test_a_resume_is_exact_without_the_starting_model(here, name, settings):
     assert tune(name, *settings, *SHORT, stop_at=2).stopped
     Path("base.safetensors").unlink()
     assert tune(name, *settings, *SHORT).comparisons == whole.comparisons
+    assert_identical(here / "run", here / "whole")
+
+
+@pytest.mark.parametrize(("name", "data"), [("chat", CHATS), ("dpo", PAIRS)])
+def test_a_stream_resumes_with_the_context_and_batch_that_its_data_gave(here, monkeypatch, name, data):
+    monkeypatch.setattr(documents, "stream_rows", lambda *_: enumerate(data, 1))
+    settings = (f"data.source=hf:me/{name}", LORA, *SHORT)
+    tune(name, *settings, out="whole")
+    tune(name, *settings, stop_at=2)
+    tune(name, *settings)
     assert_identical(here / "run", here / "whole")
 
 
@@ -140,7 +151,21 @@ def test_a_model_that_does_not_chat_rehearses_nothing(slm):
     save_native(Path("base.safetensors"), base.config, base.weights, with_template)
     err = slm(*COMMAND[:-1], "--out=templated").err
     assert "nothing is rehearsed" in err and "Rehearsal" not in err
-    assert rows(Path("templated")) == rows(Path("run"))
+    assert column(Path("templated"), "step") == column(Path("run"), "step") and "frozen" not in err
+
+
+def test_a_chat_models_embeddings_stay_frozen_through_a_resume(here, chat_model):
+    def embedding(path):
+        return load_native(Path(path, "latest.safetensors")).weights["embed.weight"]
+
+    start = load_native(chat_model / "best.safetensors").weights["embed.weight"]
+    tune("chat", *SHORT, base=chat_model, out="whole")
+    tune("chat", *SHORT, base=chat_model, stop_at=2)
+    tune("chat", *SHORT, base=chat_model)
+    assert_identical(here / "run", here / "whole")
+    assert np.array_equal(embedding("run"), start)
+    tune("chat", *SHORT, "train.freeze_embeddings=false", base=chat_model, out="thawed")
+    assert not np.array_equal(embedding("thawed"), start)
 
 
 def test_the_closing_report_shows_held_out_prompts_before_and_after(slm, chat_model, batches):
