@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+# pip compiles nothing, so Python must keep the bytecode of the modules that are really used.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint soak serve-soak serve-check bench gpu-check triton-check finetune-check install-check newest-check floors-check aarch64-check no-avx-check
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: $(READY)
