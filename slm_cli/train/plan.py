@@ -90,6 +90,10 @@ class Plan:
     def record(self) -> dict[str, Any]:
         """What each checkpoint keeps of the plan, for a resume to go on with and to check against."""
         data, earlier = self.data, self.earlier_info
+        # A repetition penalty would work against a task that copies from its prompt.
+        sampling = {
+            key: value for key, value in earlier.get("sampling", {}).items() if key != "repetition_penalty"
+        }
         contents = zip(data.spec.sources, data.corpora, strict=True)
         digests = [digest for pair in contents for digest in content_digests(*pair)]
         return {
@@ -102,7 +106,7 @@ class Plan:
             "read_tokens": data.max_tokens if any(source.is_stream for source in data.spec.sources) else None,
             "data_decisions": data.decisions,
             "trained_on": list(dict.fromkeys([*earlier.get("trained_on", ()), *digests])),
-            **{key: earlier[key] for key in earlier.keys() & {"sampling"}},
+            **({"sampling": sampling} if sampling else {}),
         }
 
 

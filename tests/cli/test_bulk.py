@@ -169,4 +169,17 @@ def test_generation_config_supplies_defaults_and_survives_conversion(slm, ckpt, 
     slm("convert", folder, tmp_path / "own.safetensors")
     slm("convert", tmp_path / "own.safetensors", tmp_path / "back")
     assert slm_cli.load(tmp_path / "own.safetensors").sampling_defaults == expected
+    (tmp_path / "text.txt").write_text("".join(f"Line {number} of a text.\n" for number in range(400)))
+    slm(
+        "train",
+        "chat",
+        "--init-from",
+        folder,
+        "--data",
+        tmp_path / "text.txt",
+        "--out",
+        tmp_path / "run",
+        "--set=train.steps=1",
+    )
+    assert slm_cli.load(tmp_path / "run").sampling_defaults == {"temperature": 1.0, "top_k": 20, "top_p": 0.8}
     assert GenerationConfig.from_pretrained(tmp_path / "back").to_dict().items() >= expected.items()
