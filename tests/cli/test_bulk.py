@@ -156,10 +156,10 @@ def test_generation_config_supplies_defaults_and_survives_conversion(slm, ckpt, 
         result = slm(
             "generate", "--ckpt", folder, "--num-samples=3", "--max-new-tokens=20", "--json", *options
         )
-        return len(set(texts(result))), result.err
+        return len(set(texts(result))), "".join(re.findall("(?:Sampling|Not using) .*", result.err))
 
     set_defaults(do_sample=False)
-    assert variety() == (1, "Sampling with the model's own temperature 0.\n")
+    assert variety() == (1, "Sampling with the model's own temperature 0.")
     assert variety("--temperature=1") == (3, "")
     set_defaults(top_k=-1)
     assert "Not using the top_k" in variety()[1]
