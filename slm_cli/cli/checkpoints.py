@@ -184,7 +184,10 @@ def convert(
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace DST if it exists.")] = False,
 ) -> None:
-    """Export a model for transformers, llama.cpp or Ollama, or copy it as a .pt or .safetensors file."""
+    """Export a model, or copy it to another format.
+
+    It writes for transformers, PEFT, llama.cpp and Ollama, and as a .pt or .safetensors file.
+    """
     from slm_cli.checkpoint.convert import convert as write
 
     dst, settings = user_path(dst), model_settings(assignments)

@@ -47,7 +47,7 @@ def prepare(
     encoding: Encoding = "utf-8",
     as_json: Json = False,
 ) -> None:
-    """Tokenise data ahead of training, with GPT-2's vocabulary unless told otherwise."""
+    """Tokenise data ahead of training. The default vocabulary is GPT-2's."""
     from slm_cli.data.documents import REMARKS
     from slm_cli.data.prepare import prepare
     from slm_cli.data.sources import Source

@@ -89,7 +89,7 @@ def logged(app: ASGIApp) -> ASGIApp:
             await send(message)
 
         await app(scope, receive, send_and_note)
-        route = getattr(scope.get("route"), "path", "-")
+        route = scope["path"] if "endpoint" in scope and not scope["path_params"] else "-"
         request_log.info(f"{time.strftime('%X')} {route} {status} {time.perf_counter() - started:.2f} s")
 
     return run
