@@ -43,12 +43,13 @@ def evaluate_answers(
     engine: Engine, rows: Sequence[ChatRow], sampling: Sampling = GREEDY, progress: Progress = silent
 ) -> AnswerScores:
     """Each row gets room for twice its own reply, so a model that rambles wastes little time."""
-    prompts, samplings, parsers, replies = [], [], [], []
+    prompts, samplings, parsers, right_answers = [], [], [], []
     for row in rows:
         try:
             if row.reply is None:
                 raise SlmError("there is no reply to compare with. End each row with the right answer.")
-            limit = 2 * len(engine.tokenizer.encode(_shown(*_expected(row.reply)))) + _SPARE_TOKENS
+            expected = _expected(row.reply)
+            limit = 2 * len(engine.tokenizer.encode(expected)) + _SPARE_TOKENS
             prompt, parser = _prepare(engine, row, row.reply, replace(sampling, max_new_tokens=limit))
         except SlmError as error:
             raise SlmError(f"{row.place}: {error}") from None
@@ -57,14 +58,14 @@ def evaluate_answers(
         prompts.append(prompt)
         samplings.append(replace(sampling, max_new_tokens=limit))
         parsers.append(parser)
-        replies.append(row.reply)
+        right_answers.append(expected)
 
     answers: list[Answer] = []
     completions = (item for item in engine.stream(prompts, samplings) if isinstance(item, Completion))
-    for row, reply, parser, completion in zip(rows, replies, parsers, completions, strict=True):
+    for row, expected, parser, completion in zip(rows, right_answers, parsers, completions, strict=True):
         part = parser.push(completion.text, last=True)
         found = _shown(part.content, [(call.name, json.loads(call.arguments)) for call in part.calls])
-        expected, was_cut = _shown(*_expected(reply)), completion.finish_reason == "length"
+        was_cut = completion.finish_reason == "length"
         is_exact = same_answer(found, expected) and not was_cut
         answers.append(Answer(row.place, completion.prompt, expected, found, is_exact, was_cut))
         progress("Answering", len(answers), len(rows))
@@ -106,11 +107,11 @@ def _may_reason(engine: Engine, row: ChatRow, reply: Message) -> bool:
     return is_trained_to and row.chat.variables.get("enable_thinking") is not False
 
 
-def _expected(reply: Message) -> tuple[str, list[tuple[str, Any]]]:
-    """A reply's text without its reasoning, and its calls."""
+def _expected(reply: Message) -> str:
+    """A row's reply as it is compared, without its reasoning."""
     functions = [call["function"] for call in reply.get("tool_calls", ())]
     text = ReplyParser().push(reply["content"], last=True).content
-    return text, [(function["name"], function["arguments"]) for function in functions]
+    return _shown(text, [(function["name"], function["arguments"]) for function in functions])
 
 
 def _shown(text: str, calls: list[tuple[str, Any]]) -> str:

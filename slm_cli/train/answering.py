@@ -32,10 +32,18 @@ def open_engine(
     return Engine(open_backend(options, config, weights), tokenizer, draft=True)
 
 
+def user_prompts(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Prompt]:
+    """For each text, a conversation that opens with it, as training would render it."""
+    template = ChatTemplate(tokenizer, TRAINING_DATE)
+    return [
+        Prompt(text, template.prompt_ids(Chat([{"role": "user", "content": text}])), is_turn=True)
+        for text in texts
+    ]
+
+
 def user_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
-    """A conversation that opens with `text`, as training would render it."""
-    chat = Chat([{"role": "user", "content": text}])
-    return Prompt(text, ChatTemplate(tokenizer, TRAINING_DATE).prompt_ids(chat), is_turn=True)
+    [prompt] = user_prompts(tokenizer, [text])
+    return prompt
 
 
 def takes_questions(tokenizer: Tokenizer) -> bool:

@@ -16,7 +16,7 @@ from slm_cli.decode.engine import Engine
 from slm_cli.files import shipped
 from slm_cli.progress import Progress
 from slm_cli.text.tokenizer import Tokenizer
-from slm_cli.train.answering import answer, user_prompt
+from slm_cli.train.answering import answer, user_prompts
 from slm_cli.train.finetuning import conversations_per_window
 
 # A reply's opening decides its manner, so many short answers keep more than a few long ones would.
@@ -69,8 +69,7 @@ def everyday_prompts() -> list[str]:
 def make_rehearsal(engine: Engine, wanted: int, context: int, progress: Progress) -> Rehearsal | None:
     """About `wanted` conversations, of at most `context` tokens. None if no prompt leaves room to answer."""
     texts = everyday_prompts()[: max(wanted, _LONG_ANSWERS)]
-    prompts = [user_prompt(engine.tokenizer, text) for text in texts]
-    prompts = [prompt for prompt in prompts if len(prompt.ids) < context]
+    prompts = [prompt for prompt in user_prompts(engine.tokenizer, texts) if len(prompt.ids) < context]
     if not prompts:
         return None
     completions = answer(engine, prompts[:_LONG_ANSWERS], _LONG_ANSWER_TOKENS)
