@@ -1,5 +1,6 @@
 """slm chat."""
 
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
@@ -10,19 +11,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from slm_cli.cli import decoding as shared
+from slm_cli.cli.chat_commands import ChatState, is_command, unescape
 from slm_cli.cli.options import Encoding, Json
-from slm_cli.cli.output import notice
+from slm_cli.cli.output import notice, printable
 from slm_cli.decode.settings import Sampling, SamplingOptions
 from slm_cli.errors import SlmError, UsageError
 
 if TYPE_CHECKING:
-    from slm_cli.decode.chat import Conversation
+    from slm_cli.cli.wrapping import WordWrapper
     from slm_cli.decode.request import Completion
 
 commands = typer.Typer()
 
-Show = Callable[[Iterable["str | Completion"]], None]
-_HELP = "/reset starts over. Ctrl-C stops a reply. /exit or Ctrl-D leaves."
+Show = Callable[[Iterable["str | Completion"], Sampling], None]
 
 
 @commands.command(epilog='Example: slm chat --ckpt HuggingFaceTB/SmolLM2-135M-Instruct --system "Be brief."')
@@ -64,7 +65,7 @@ def chat(
     if not engine.tokenizer.chat_template:
         notice("This model has no chat template. Unless it was tuned on conversations, expect poor replies.")
 
-    def show(events: Iterable["str | Completion"]) -> None:
+    def show(events: Iterable["str | Completion"], sampling: Sampling) -> None:
         events = shared.report_cuts(events, sampling)
         if json or sampling.logprobs:
             shared.print_completions(events)
@@ -72,31 +73,34 @@ def chat(
             _print_replies(events, sampling, rule="---\n" if rows else "")
 
     if rows:
-        show(
-            engine.stream(reply_prompts(engine, [(row.place, row.chat) for row in rows], sampling), sampling)
-        )
+        prompts = reply_prompts(engine, [(row.place, row.chat) for row in rows], sampling)
+        show(engine.stream(prompts, sampling), sampling)
+        return
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    state = ChatState(Conversation(engine, opening, chat_template_kwargs=variables), sampling)
+    if prompt is None:
+        _converse(state, show)
     else:
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        _converse(Conversation(engine, opening, chat_template_kwargs=variables), prompt, sampling, show)
+        _answer(state, prompt, show)
 
 
-def _converse(conversation: "Conversation", prompt: str | None, sampling: Sampling, show: Show) -> None:
-    interactive = prompt is None and sys.stdin.isatty()
-    for text in [prompt] if prompt is not None else _typed() if interactive else _piped():
-        command = text.strip() if prompt is None else None
-        if command in ("/exit", "/quit"):
-            break
-        if command == "/reset":
-            conversation.reset()
-            notice("Starting over.", style="dim")
-        elif command == "/help":
-            notice(_HELP, style="dim")
-        elif command != "":
-            before = list(conversation.messages)
-            conversation.add(text)
+def _converse(state: ChatState, show: Show) -> None:
+    """Answer each line of the input, until it ends."""
+    interactive = sys.stdin.isatty()
+    for line in _typed() if interactive else _piped():
+        if is_command(line):
             try:
-                with closing(conversation.reply(sampling)) as events:
-                    show(events)
+                reply = state.run(line)
+            except SlmError as error:
+                notice(str(error), style="red")
+                continue
+            if state.has_ended:
+                return
+            notice(reply, style="dim")
+        elif line.strip():
+            before = list(state.conversation.messages)
+            try:
+                _answer(state, unescape(line), show)
             except KeyboardInterrupt:
                 if not interactive:
                     raise
@@ -104,17 +108,45 @@ def _converse(conversation: "Conversation", prompt: str | None, sampling: Sampli
             except SlmError as error:  # one bad message should not cost the conversation
                 if not interactive:
                     raise
-                conversation.messages = before
+                state.conversation.messages = before
                 notice(f"Error: {error}", style="red")
 
 
+def _answer(state: ChatState, message: str, show: Show) -> None:
+    state.conversation.add(message)
+    with closing(state.conversation.reply(state.sampling)) as events:
+        show(events, state.sampling)
+
+
 def _print_replies(events: Iterable["str | Completion"], sampling: Sampling, rule: str) -> None:
+    """`rule` goes between replies. Output that follows a schema or a regex is never wrapped."""
+    wrapper = _terminal_wrapper() if sys.stdout.isatty() and not sampling.is_constrained else None
+
+    def write(text: str) -> None:
+        shared.write(wrapper.push(printable(text)) if wrapper else text)
+
     opening = ""
-    for event in events:
-        shared.write(opening + (event if isinstance(event, str) else "\n"))
-        opening = "" if isinstance(event, str) else rule
-        if not isinstance(event, str) and event.finish_reason == "length" and not sampling.is_constrained:
-            notice(f"The reply was cut at {len(event.token_ids):,} tokens (--max-new-tokens).", style="dim")
+    try:
+        for event in events:
+            if isinstance(event, str):
+                write(opening + event)
+                opening = ""
+                continue
+            write(opening + "\n")
+            opening = rule
+            if event.finish_reason == "length" and not sampling.is_constrained:
+                count = len(event.token_ids)
+                notice(f"The reply was cut at {count:,} tokens (--max-new-tokens).", style="dim")
+    finally:
+        if wrapper:  # after Ctrl-C, the last word is still held back
+            shared.write(wrapper.flush())
+
+
+def _terminal_wrapper() -> "WordWrapper":
+    from slm_cli.cli.wrapping import WordWrapper
+
+    # The last column stays free, since some terminals start a new line as soon as it is written.
+    return WordWrapper(lambda: max(2, shutil.get_terminal_size().columns - 1))
 
 
 def _typed() -> Iterator[str]:
@@ -122,7 +154,7 @@ def _typed() -> Iterator[str]:
         import readline  # importing it gives input() editing and history
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
-    notice(_HELP, style="dim")
+    notice("Type a message, or /help for the commands. Ctrl-D leaves.", style="dim")
     while True:
         try:
             if sys.stdout.isatty():

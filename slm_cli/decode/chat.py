@@ -31,6 +31,15 @@ class Conversation:
         """Forget all but the system message."""
         del self.messages[_preamble(self.messages) :]
 
+    @property
+    def system(self) -> str:
+        return "\n".join(message["content"] for message in self.messages[: _preamble(self.messages)])
+
+    def set_system(self, text: str) -> None:
+        """Replace the system message, and keep the turns."""
+        system = read_conversation([{"role": "system", "content": text}], {}).messages
+        self.messages[: _preamble(self.messages)] = system
+
     def add(self, text: str, role: str = "user") -> None:
         self.messages += read_conversation([{"role": role, "content": text}], {}).messages
 
