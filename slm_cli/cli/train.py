@@ -147,8 +147,8 @@ def _run(recipe: "Recipe", device: str, started: float) -> tuple["TrainResult", 
 
 
 def _show_dry_run(recipe: "Recipe", device: str, ranks: int) -> None:
-    from slm_cli.cli.dashboard import describe
     from slm_cli.train.estimate import dry_run, warn_if_long
+    from slm_cli.train.summary import describe
 
     with progress_bar() as progress:
         estimate = dry_run(recipe, device, ranks, progress)
@@ -159,22 +159,13 @@ def _show_dry_run(recipe: "Recipe", device: str, ranks: int) -> None:
 
 
 def _show_result(recipe: "Recipe", result: "TrainResult") -> None:
-    from slm_cli.cli.dashboard import describe_comparisons, loss_curve, loss_name
+    from slm_cli.cli.dashboard import closing_curve
+    from slm_cli.train.summary import describe_comparisons, describe_ending
 
-    if result.stopped:
-        notice(f"Stopped, and saved step {result.step:,} of {result.steps:,}. The same command goes on.")
+    if result.stopped or not result.trained:
+        notice(describe_ending(result, recipe.out))
         return
-    if not result.trained:
-        notice(f"{recipe.out} is already finished, at step {result.step:,}. A larger budget extends it.")
-        return
-    losses = [(row["val_loss"], row["step"]) for row in result.rows if "val_loss" in row]
-    best_loss, best_step = min((loss, step) for loss, step in losses if step)
-    notice(f"\n{loss_curve(result.rows, result.is_held_out)}\n")
+    notice(f"\n{closing_curve(result)}\n")
     print(printable(result.sample or describe_comparisons(result.comparisons)), flush=True)
-    notice(
-        f"\nTrained in {short_duration(result.rows[-1]['seconds'])}. "
-        f"Best {loss_name(result.is_held_out)} loss: {best_loss:.4f}, at step {best_step:,}."
-    )
-    if losses[0][0] < best_loss:
-        notice("That is no better than before training. Try a lower train.lr, or more text.", "yellow")
+    notice(f"\n{describe_ending(result, recipe.out)}")
     notice(f"Next: slm {'chat' if result.is_chat else 'generate'} --ckpt {quote(recipe.out)}")

@@ -61,14 +61,23 @@ class TrainResult:
 class Callback:
     """Override what you want to see."""
 
+    wants_samples = False
+    """Whether to call `on_sample`. Samples take time, so a run makes none unless someone will see them."""
+
     def on_progress(self, task: str, done: int, total: int | None) -> None:
         """A tokenizer is being trained, or data prepared."""
+
+    def on_resume(self, rows: Sequence[Row]) -> None:
+        """The rows of metrics.jsonl up to the save that the run goes on from. `on_start` comes next."""
 
     def on_start(self, estimate: RunEstimate, step: int) -> None:
         """The next step is `step` + 1."""
 
     def on_step(self, step: int) -> None:
         """A step has been sent to the device."""
+
+    def on_sample(self, step: int, text: str) -> None:
+        """What the model writes after this step."""
 
     def on_trained(self) -> None:
         """The last step is saved, and what it needed is freed. The closing report comes next."""

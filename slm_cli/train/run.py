@@ -34,7 +34,7 @@ from slm_cli.train.graph import GraphedStep
 from slm_cli.train.metrics import Metrics, Row, read_rows
 from slm_cli.train.optim import Optimizer
 from slm_cli.train.plan import Plan, make_plan
-from slm_cli.train.sample import closing_sample
+from slm_cli.train.sample import closing_sample, with_live_samples
 from slm_cli.train.step import TrainStep
 from slm_cli.train.tasks import DirectPreference, LanguageModelling, Task
 from slm_cli.train.timing import fit_to_time
@@ -114,13 +114,16 @@ def train(
             plan, hardware, world.size, execution._replace(micro_batch=train_step.micro_batch_size)
         )
         for callback in callbacks:
+            if metrics and state.step:
+                callback.on_resume(metrics.rows)
             callback.on_start(estimate, state.step)
-        Trainer(plan, train_step, average, state, callbacks, metrics, checkpointer).train(
+        observers = with_live_samples(callbacks, plan, train_step.model, baseline.previews)
+        Trainer(plan, train_step, average, state, observers, metrics, checkpointer).train(
             stop or threading.Event()
         )
 
         result, model = _result(plan, state, metrics.rows if metrics else []), train_step.model
-        del train_step, average  # frees the optimizer's state for generating
+        del train_step, average, observers  # frees the optimizer's state for generating
         if result.stopped or not world.is_main:
             return result
         if baseline.previews is None:

@@ -1,30 +1,127 @@
-"""The text that a run prints at its end."""
+"""Text from the model in training: now and then while it learns, and once at the end."""
+
+import copy
+import time
+from collections.abc import Sequence
+from functools import cached_property
 
 from slm_cli.decode.chat import Conversation
 from slm_cli.decode.engine import Engine
+from slm_cli.decode.request import Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.decode.torch_backend import TorchBackend
+from slm_cli.errors import SlmError, is_out_of_memory
 from slm_cli.model.transformer import Transformer
+from slm_cli.train.answering import user_prompt
+from slm_cli.train.callback import Callback
+from slm_cli.train.comparison import Preview
 from slm_cli.train.plan import Plan
 
-_SAMPLE_TOKENS = 120
+_CLOSING_TOKENS = 120
 _OPENING_CHARACTERS = 32
+_GREETING = "Hello!"
+
+_LIVE_TOKENS = 40
+_LIVE_SHARE = 0.01  # of the run's time
+_FIRST_SAMPLE_SECONDS = 2.0
+_LONGEST_SAMPLE_SECONDS = 1.0  # a large model's sample is cut short
 
 
-def closing_sample(plan: Plan, trained: Transformer) -> str:
-    """Some text from the final weights, in a model of its own so that nothing is compiled again."""
-    prompt, tokenizer = plan.recipe.log.prompt, plan.data.tokenizer
-    model = Transformer.from_weights(plan.config, trained.weights(), trained.head_weight.device)
-    engine = Engine(TorchBackend(model), tokenizer)
-    sampling = Sampling(
-        max_new_tokens=min(_SAMPLE_TOKENS, 2 * plan.config.block_size), seed=plan.hparams.seed
-    )
+def closing_sample(plan: Plan, model: Transformer) -> str:
+    prompt, engine = plan.recipe.log.prompt, _open_engine(plan, model)
+    sampling = _sampling(plan, _CLOSING_TOKENS)
     if not plan.data.is_chat:
         prompt = prompt or _opening(plan)
         return prompt + engine.generate([prompt], sampling)[0].text
-    conversation = Conversation(engine, [{"role": "user", "content": prompt or "Hello!"}])
+    conversation = Conversation(engine, [{"role": "user", "content": prompt or _GREETING}])
     list(conversation.reply(sampling))
     return "\n".join(f"{message['role']}: {message['content']}" for message in conversation.messages)
+
+
+def with_live_samples(
+    callbacks: Sequence[Callback], plan: Plan, model: Transformer, previews: Sequence[Preview] | None
+) -> Sequence[Callback]:
+    """`callbacks`, and one more that makes samples if any of them wants some."""
+    viewers = [callback for callback in callbacks if callback.wants_samples]
+    return [*callbacks, LiveSampler(viewers, plan, model, previews or ())] if viewers else callbacks
+
+
+class LiveSampler(Callback):
+    """Generates between steps, so seldom that it takes a hundredth of the time.
+
+    It only reads the weights, and has its own random numbers, so the run's result does not depend on it.
+    """
+
+    def __init__(
+        self, viewers: Sequence[Callback], plan: Plan, model: Transformer, previews: Sequence[Preview]
+    ) -> None:
+        self._viewers, self._plan, self._model, self._previews = viewers, plan, model, previews
+        self._due = time.monotonic() + _FIRST_SAMPLE_SECONDS
+
+    def on_step(self, step: int) -> None:
+        start = time.monotonic()
+        if start < self._due or step == self._plan.hparams.steps:
+            return
+        try:
+            text = self._sample(deadline=start + _LONGEST_SAMPLE_SECONDS)
+        except Exception as error:
+            # A sample is not worth a run. If the weights have diverged, the trainer will say so.
+            if not (isinstance(error, SlmError) or is_out_of_memory(error)):
+                raise
+        else:
+            for viewer in self._viewers:
+                viewer.on_sample(step, text)
+        self._due = start + (time.monotonic() - start) / _LIVE_SHARE
+
+    def _sample(self, deadline: float) -> str:
+        engine, prompt = self._engine, self._prompt
+        text = (
+            prompt.text
+            if len(prompt.text) <= _OPENING_CHARACTERS
+            else f"…{prompt.text[-_OPENING_CHARACTERS:]}"
+        )
+        if prompt.is_turn:
+            text += " → "
+        request = engine.add(prompt, _sampling(self._plan, _LIVE_TOKENS))
+        try:
+            while engine.unfinished and time.monotonic() < deadline:
+                for event in engine.step():
+                    if event.error:
+                        raise event.error
+                    text += event.text
+        finally:
+            engine.abort(request)
+            engine.forget_prefixes()  # the next sample has other weights, so no cached key will be right
+        return text
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return _open_engine(self._plan, self._model)
+
+    @cached_property
+    def _prompt(self) -> Prompt:
+        """`log.prompt`, or else a held-out prompt of a fine-tuning run, or else the data's first words."""
+        plan, text = self._plan, self._plan.recipe.log.prompt
+        if self._previews and not text:
+            first = self._previews[0]
+            prompt = Prompt(first.prompt, first.ids, is_turn=first.is_turn)
+        elif plan.data.is_chat:
+            prompt = user_prompt(plan.data.tokenizer, text or _GREETING)
+        else:
+            prompt = self._engine.encode(text or _opening(plan))
+        return prompt._replace(ids=prompt.ids[-plan.config.block_size :])
+
+
+def _open_engine(plan: Plan, model: Transformer) -> Engine:
+    """On a copy of the modules that shares the weights, but is neither compiled nor in training mode."""
+    twin = copy.deepcopy(model, memo={id(parameter): parameter for parameter in model.parameters()})
+    for block in twin.blocks:
+        vars(block).pop("forward", None)  # compiling and activation checkpointing each set their own
+    return Engine(TorchBackend(twin.eval()), plan.data.tokenizer)
+
+
+def _sampling(plan: Plan, tokens: int) -> Sampling:
+    return Sampling(max_new_tokens=min(tokens, 2 * plan.config.block_size), seed=plan.hparams.seed)
 
 
 def _opening(plan: Plan) -> str:
