@@ -4,7 +4,7 @@ READY := .venv/ready
 # pip compiles nothing, so Python must keep the bytecode of the modules that are really used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint soak serve-soak serve-check bench gpu-check triton-check finetune-check install-check newest-check floors-check aarch64-check no-avx-check
+.PHONY: demo test lint soak nodes-check serve-soak serve-check bench gpu-check triton-check finetune-check install-check newest-check floors-check aarch64-check no-avx-check
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -27,6 +27,10 @@ lint: $(READY)
 
 soak: $(READY)
 	$(BIN)/python -m tests.train.soak 100
+
+# Two machines under torchrun, of which one is lost. It makes network namespaces, so needs Linux and root.
+nodes-check: $(READY)
+	$(BIN)/python -m tests.train.nodes
 
 serve-soak: $(READY)
 	$(BIN)/python -m tests.serve.soak 10000

@@ -126,7 +126,10 @@ def _process_group(device: torch.device, ranks: Ranks) -> Iterator[None]:
         yield
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or "gloo" in str(error):
-            raise SlmError("Another process of this run has ended. The same command resumes it.") from error
+            raise SlmError(
+                "Another process of this run has ended, or its machine is out of reach. "
+                "The same command resumes the run from its last save."
+            ) from error
         raise
     gc.collect()
     dist.destroy_process_group()  # not after a failure, when it would wait for the others

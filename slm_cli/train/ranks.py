@@ -22,7 +22,7 @@ _LAUNCHER_VARIABLES = (
 _MAX_PORT = 65_535
 _MAX_PROCESSES = 1_000_000
 _HOW_TO_LAUNCH = (
-    "Use --nproc on one machine, and torchrun or srun as in docs/install.md on several. "
+    "Use --nproc on one machine, and torchrun or srun as in docs/machines.md on several. "
     "To train in this process alone, set WORLD_SIZE=1."
 )
 

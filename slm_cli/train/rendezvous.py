@@ -5,8 +5,9 @@ import ipaddress
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import psutil
@@ -17,7 +18,10 @@ from slm_cli.train.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT = timedelta(hours=12)  # machines that each prepare a large corpus arrive far apart
+_MEETING_TIMEOUT = timedelta(minutes=15)  # the processes meet before they do any work
+_EXCHANGE_TIMEOUT = timedelta(hours=12)  # machines that each prepare a large corpus finish far apart
+_SILENCE_SECONDS = 45  # after which a machine whose kernel does not answer counts as lost
+_PROBE_SECONDS = 5
 _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
@@ -26,21 +30,23 @@ def init_process_group(backend: str, ranks: Ranks) -> None:
     # The group's threads abort the process if they outlive the interpreter, so nothing may keep the group.
     # This module would, as a default argument, were DDP left to import it later.
     importlib.import_module("torch.distributed.nn")
+    earlier_connections = _connections()
     master = f"{ranks.master_addr}:{ranks.master_port}"
     try:
         own_address = _address_towards(ranks.master_addr)  # torch would retry a wrong name until the timeout
         if ranks.local_world_size < ranks.world_size:
             log.info("Waiting for all %d processes to connect to %s.", ranks.world_size, master)
-        store, _, _ = next(dist.rendezvous("env://", ranks.rank, ranks.world_size, timeout=_TIMEOUT))
+        store, _, _ = next(dist.rendezvous("env://", ranks.rank, ranks.world_size, timeout=_MEETING_TIMEOUT))
     except (OSError, UnicodeError, dist.DistError) as error:
         raise SlmError(
             f"The processes of this run cannot meet at {master} ({_first_line(error)}). MASTER_ADDR must "
-            "name the machine of rank 0, and MASTER_PORT a port that is free there."
+            "name the machine of rank 0, and MASTER_PORT a port that is free there, and all the processes "
+            f"must start within {_MEETING_TIMEOUT.seconds // 60} minutes."
         ) from error
     try:
         with _gloo_interface(_choose_interface(store, ranks, own_address)):
             dist.init_process_group(
-                backend, store=store, rank=ranks.rank, world_size=ranks.world_size, timeout=_TIMEOUT
+                backend, store=store, rank=ranks.rank, world_size=ranks.world_size, timeout=_EXCHANGE_TIMEOUT
             )
     except (RuntimeError, OSError) as error:
         raise SlmError(
@@ -48,6 +54,30 @@ def init_process_group(backend: str, ranks: Ranks) -> None:
             f"machine, set {_INTERFACE_VARIABLE} to the network interface that reaches the others. "
             f"This one has: {', '.join(psutil.net_if_addrs())}."
         ) from error
+    for descriptor in _connections() - earlier_connections:
+        _keep_alive(descriptor)
+
+
+def _connections() -> set[int]:
+    """The descriptors of this process's TCP connections to other machines."""
+    if sys.platform != "linux":  # which alone has the options of `_keep_alive`
+        return set()
+    connections = psutil.Process().net_connections("tcp")
+    return {each.fd for each in connections if each.raddr and each.raddr.ip != each.laddr.ip}
+
+
+def _keep_alive(descriptor: int) -> None:
+    """Make a connection fail soon after its peer has lost power or its network.
+
+    Such a peer closes nothing, so Gloo would wait out its timeout, which must be long enough for a peer that
+    is merely busy. TCP keepalive tells the two apart, since a busy machine's kernel still answers. Gloo has
+    no setting for it.
+    """
+    with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:  # it may have closed
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENCE_SECONDS)
 
 
 def _choose_interface(store: dist.Store, ranks: Ranks, own_address: str) -> str | None:

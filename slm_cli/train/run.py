@@ -32,6 +32,7 @@ from slm_cli.train.execution import Execution, choose_execution
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.graph import GraphedStep
 from slm_cli.train.metrics import Metrics, Row, read_rows
+from slm_cli.train.mirror import main_ranks_folder
 from slm_cli.train.optim import Optimizer
 from slm_cli.train.plan import Plan, make_plan
 from slm_cli.train.sample import closing_sample, with_live_samples
@@ -62,6 +63,7 @@ def train(
     with memory.reporting_memory(), join_world(device) as world, ExitStack() as stack:
         if world.is_main:
             stack.enter_context(folder.owned())
+        folder = stack.enter_context(main_ranks_folder(folder, world))
         hardware = _agreed(hw.find_hardware(world.device, recipe.train.precision), world)
         stack.enter_context(hw.restoring_generators(world.device))
 
@@ -215,8 +217,8 @@ def _check_agreement(world: World, plan: Plan, state: TrainState) -> None:
     (any_differs,) = world.any(mine != world.broadcast(mine))
     if any_differs:
         raise SlmError(
-            f"The processes disagree about the recipe, the data or the state of {plan.recipe.out}. "
-            "Every machine needs the same recipe and data, and the run folder on a shared file system."
+            f"The processes disagree about the recipe or the data of {plan.recipe.out}. "
+            "Give every machine the same recipe, options and data."
         )
 
 

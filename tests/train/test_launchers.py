@@ -2,15 +2,21 @@
 
 import os
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch.distributed as dist
 
+from slm_cli.errors import SlmError
 from slm_cli.train import rendezvous
+from slm_cli.train.distributed import World
+from slm_cli.train.folder import RunFolder
+from slm_cli.train.mirror import main_ranks_folder
 from slm_cli.train.ranks import Ranks, read_ranks
-from tests.runs import command
+from tests.runs import command, run
 
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 TWO = {"WORLD_SIZE": "2", "RANK": "0", **MASTER}
@@ -125,3 +131,42 @@ def test_a_host_name_that_resolves_to_loopback_gives_way_to_the_route(
     rendezvous.init_process_group("gloo", Ranks(world_size=2, master_addr="master"))
     assert used == [wanted]
     assert "GLOO_SOCKET_IFNAME" not in os.environ
+
+
+def as_two_ranks(folders, work):
+    """`work(folder)` on what each rank gets of its folder, with threads in the place of processes."""
+    barrier, box = threading.Barrier(2, timeout=30), []
+
+    class Threads(World):
+        def broadcast(self, value, source=0):
+            if self.rank == source:
+                box[:] = [value]
+            barrier.wait()
+            received = box[0]
+            barrier.wait()
+            return received
+
+    def rank(number):
+        with main_ranks_folder(RunFolder(folders[number]), Threads("cpu", number, 2)) as folder:
+            return folder.path, work(folder)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(rank, range(2)))
+
+
+def test_a_machine_without_the_run_folder_is_sent_the_saves(here, monkeypatch):
+    monkeypatch.setattr("slm_cli.train.mirror._CHUNK_BYTES", 100_000)
+    run("train.steps=2", out="stale")
+    run("train.steps=3")
+    before = (here / "stale/latest.safetensors").read_bytes()
+
+    def steps(folder):
+        return folder.last_save().step, folder.best_save().step
+
+    assert as_two_ranks([here / "run"] * 2, steps) == [(here / "run", (3, 3))] * 2
+    for other in ("missing", "stale"):
+        _, (copy, found) = as_two_ranks([here / "run", here / other], steps)
+        assert found == (3, 3) and not copy.exists()
+    assert (here / "stale/latest.safetensors").read_bytes() == before and not (here / "missing").exists()
+    with pytest.raises(SlmError, match="on the machine of process 1"):  # it must not start again in silence
+        as_two_ranks([here / "missing", here / "run"], steps)
