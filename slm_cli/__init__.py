@@ -16,5 +16,5 @@ else:
     def __getattr__(name: str) -> object:
         """Import the API at first use, so that the command line does not pay for it."""
         if name in __all__:
-            return getattr(import_module("slm_cli.api"), name)
+            return getattr(import_module("slm_cli.api.model"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 Show = Callable[[Iterable["str | Completion"], Sampling], None]
+_tell = partial(notice, style="dim", wrap=True)
 
 
 @commands.command(epilog='Example: slm chat --ckpt HuggingFaceTB/SmolLM2-135M-Instruct --system "Be brief."')
@@ -63,7 +64,10 @@ def chat(
     texts = ["".join(row.chat.texts()) for row in rows] if prompt is None else [(system or "") + prompt]
     engine, sampling = shared.load_to_generate(load, compile, texts or None, options | constraint)
     if not engine.tokenizer.chat_template:
-        notice("This model has no chat template. Unless it was tuned on conversations, expect poor replies.")
+        _tell(
+            "This model has no chat template. Unless it was tuned on conversations, expect poor replies.",
+            style=None,
+        )
 
     def show(events: Iterable["str | Completion"], sampling: Sampling) -> None:
         events = shared.report_cuts(events, sampling)
@@ -92,11 +96,11 @@ def _converse(state: ChatState, show: Show) -> None:
             try:
                 reply = state.run(line)
             except SlmError as error:
-                notice(str(error), style="red")
+                _tell(str(error), style="red")
                 continue
             if state.has_ended:
                 return
-            notice(reply, style="dim")
+            _tell(reply)
         elif line.strip():
             before = list(state.conversation.messages)
             try:
@@ -104,12 +108,12 @@ def _converse(state: ChatState, show: Show) -> None:
             except KeyboardInterrupt:
                 if not interactive:
                     raise
-                notice("\nStopped.", style="dim")
+                _tell("\nStopped.")
             except SlmError as error:  # one bad message should not cost the conversation
                 if not interactive:
                     raise
                 state.conversation.messages = before
-                notice(f"Error: {error}", style="red")
+                _tell(f"Error: {error}", style="red")
 
 
 def _answer(state: ChatState, message: str, show: Show) -> None:
@@ -136,7 +140,7 @@ def _print_replies(events: Iterable["str | Completion"], sampling: Sampling, rul
             opening = rule
             if event.finish_reason == "length" and not sampling.is_constrained:
                 count = len(event.token_ids)
-                notice(f"The reply was cut at {count:,} tokens (--max-new-tokens).", style="dim")
+                _tell(f"The reply was cut at {count:,} tokens (--max-new-tokens).")
     finally:
         if wrapper:  # after Ctrl-C, the last word is still held back
             shared.write(wrapper.flush())
@@ -154,7 +158,7 @@ def _typed() -> Iterator[str]:
         import readline  # importing it gives input() editing and history
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
-    notice("Type a message, or /help for the commands. Ctrl-D leaves.", style="dim")
+    _tell("Type a message, or /help for the commands. Ctrl-D leaves.")
     while True:
         try:
             if sys.stdout.isatty():
@@ -163,9 +167,9 @@ def _typed() -> Iterator[str]:
                 print("> ", end="", file=sys.stderr, flush=True)
                 yield input()
         except KeyboardInterrupt:  # discards the line, as in a shell
-            notice("\n/exit or Ctrl-D leaves.", style="dim")
+            _tell("\n/exit or Ctrl-D leaves.")
         except EOFError:
-            notice("")
+            _tell("")
             return
 
 

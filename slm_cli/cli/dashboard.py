@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _MAX_WIDTH = 78
 _CURVE_LINES = 9
 _SAMPLE_LINES = 3
+_SPARE_COLUMNS = 2  # for the "^C" that a terminal echoes, which would otherwise push the panel down
 _SPARE_LINES = 3  # of a short terminal, for the last validations to stay in sight
 _REFRESHES_PER_SECOND = 2  # each one holds the GIL, and so the training, for a moment
 
@@ -60,7 +61,7 @@ class Dashboard(Monitor):
         from rich.progress_bar import ProgressBar
         from rich.text import Text
 
-        width, room = min(columns, _MAX_WIDTH), lines - _SPARE_LINES - 2
+        width, room = min(columns - _SPARE_COLUMNS, _MAX_WIDTH), lines - _SPARE_LINES - 2
         sample = list(Text(printable(self.sample), "dim").wrap(console(), width)) if self.sample else []
         sample_room = min(_SAMPLE_LINES, max(0, room // 3))
         curve = self.curve(width, min(_CURVE_LINES, room - sample_room))

@@ -4,19 +4,17 @@ import json
 import logging
 import re
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
-from slm_cli.progress import Progress
+from slm_cli.progress import Progress, progress_lines
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_SECONDS_PER_LINE = 5.0
 
 
 def printable(text: str) -> str:
@@ -31,10 +29,11 @@ def console(stderr: bool = True) -> "Console":
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def notice(message: str, style: str | None = None) -> None:
+def notice(message: str, style: str | None = None, wrap: bool = False) -> None:
+    """With `wrap`, a terminal gets lines that break at words. Without it, a path or command can be copied."""
     with suppress(OSError):  # a closed terminal or pipe must not cost a run its save
         if sys.stderr.isatty():
-            console().print(printable(message), style=style, soft_wrap=True)
+            console().print(printable(message), style=style, soft_wrap=not wrap)
         else:
             print(printable(message), file=sys.stderr, flush=True)
 
@@ -71,7 +70,7 @@ def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), right
 def progress_bar() -> Iterator[Progress]:
     """A bar for each task on a terminal; a plain line every few seconds otherwise."""
     if not sys.stderr.isatty():
-        yield _progress_lines()
+        yield progress_lines(notice)
         return
     from rich import progress as bars
 
@@ -90,15 +89,3 @@ def progress_bar() -> Iterator[Progress]:
             display.update(tasks[task], completed=done, total=total)
 
         yield update
-
-
-def _progress_lines() -> Progress:
-    due = time.monotonic() + _SECONDS_PER_LINE
-
-    def update(task: str, done: int, total: int | None) -> None:
-        nonlocal due
-        if time.monotonic() >= due:
-            due = time.monotonic() + _SECONDS_PER_LINE
-            notice(f"{task}: {done / total:.0%}" if total else f"{task}: {done:,}")
-
-    return update

@@ -1,14 +1,16 @@
 """Exact match: answer each conversation greedily, and compare with the reply that its row gives."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from slm_cli.decode.chat import fit_chat, with_defaults
 from slm_cli.decode.engine import Engine
-from slm_cli.decode.prompts import ChatRow
+from slm_cli.decode.prompts import ChatRow, read_chats
 from slm_cli.decode.reply import ReplyParser, spelt_controls
 from slm_cli.decode.request import Completion, Prompt
 from slm_cli.decode.settings import Sampling
@@ -16,6 +18,8 @@ from slm_cli.errors import SlmError
 from slm_cli.evaluate.scoring import standard_error
 from slm_cli.progress import Progress, silent
 from slm_cli.text.chat import Message, to_json
+
+logger = logging.getLogger(__name__)
 
 GREEDY = Sampling(temperature=0)
 _SPARE_TOKENS = 32
@@ -36,7 +40,24 @@ class AnswerScores:
     exact_match: float
     exact_match_stderr: float
     rows: int
-    answers: list[Answer]
+    answers: list[Answer] = field(repr=False)
+
+    @property
+    def misses(self) -> list[Answer]:
+        return [answer for answer in self.answers if not answer.is_exact]
+
+
+def read_answered_rows(path: Path, encoding: str, variables: Mapping[str, Any]) -> list[ChatRow]:
+    """The rows of a file whose replies are right answers."""
+    given = read_chats(path, encoding, variables=variables)
+    rows = [row for row in given if row.is_desirable]
+    if not rows:
+        raise SlmError(f"Every reply in {path} is marked as one not to learn. Give rows with right answers.")
+    if len(rows) < len(given):
+        logger.warning(
+            f"Leaving out {len(given) - len(rows):,} rows whose reply is marked as one not to learn."
+        )
+    return rows
 
 
 def evaluate_answers(

@@ -12,6 +12,7 @@ from slm_cli.decode.engine import Engine
 from slm_cli.errors import SlmError
 from slm_cli.evaluate.scoring import UNSCORED, Passage, context_length, score, standard_error
 from slm_cli.progress import Progress, silent
+from slm_cli.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class TextScores:
     tokens: int
     context: int
     replies_only: bool
+    training_data: bool = False  # whether the model is known to have trained on some of it
 
 
 def evaluate_text(
@@ -38,8 +40,13 @@ def evaluate_text(
     context: int | None = None,
     max_tokens: int | None = None,
     progress: Progress = silent,
+    *,
+    repeat_bos: bool = True,
 ) -> TextScores:
-    """Score the first `max_tokens` tokens of each corpus. Of conversations, only the replies count."""
+    """Score the first `max_tokens` tokens of each corpus. Of conversations, only the replies count.
+
+    With `repeat_bos`, every window of a text starts with BOS if the model's texts do.
+    """
     backend = engine.backend
     sizes = [min(len(corpus), max_tokens or len(corpus)) for corpus in corpora]
     replies_only = all(corpus.is_chat for corpus in corpora)
@@ -47,18 +54,19 @@ def evaluate_text(
     typical = min(context, 64) if any(corpus.has_sequences for corpus in corpora) else context
     slots = min(backend.capacity(context), math.ceil(backend.step_tokens / typical))
     occurrences = np.zeros(engine.vocab, np.int64)
+    bos = _window_bos(engine.tokenizer) if repeat_bos and context > 1 else None
+
+    def windows() -> Iterator[Window]:
+        for corpus, size in zip(corpora, sizes, strict=True):
+            if corpus.has_sequences:
+                yield from _sequence_windows(corpus, size, context)
+            else:
+                yield from _text_windows(corpus, size, context, bos)
 
     def passages() -> Iterator[Passage]:
-        windows = (
-            window
-            for corpus, size in zip(corpora, sizes, strict=True)
-            for window in (_sequence_windows if corpus.has_sequences else _text_windows)(
-                corpus, size, context
-            )
-        )
         done = 0
-        for index, (ids, labels) in enumerate(windows):
-            progress("Evaluating", done, sum(sizes))
+        for index, (ids, labels) in enumerate(windows()):
+            progress("Evaluating", min(done, sum(sizes)), sum(sizes))
             done += len(ids) - 1
             np.add.at(occurrences, labels[1:][labels[1:] != UNSCORED], 1)
             yield Passage(index % slots, 0, ids[:-1], labels[1:])
@@ -76,11 +84,11 @@ def evaluate_text(
         summary = "; ".join(corpus.summary for corpus in corpora)
         raise SlmError(f"The data ({summary}) has nothing to score: it needs {needed}.")
     seen = np.flatnonzero(occurrences).tolist()
-    spelt = sum(int(occurrences[token]) * len(engine.tokenizer.token_bytes(token)) for token in seen)
+    text_bytes = sum(int(occurrences[token]) * len(engine.tokenizer.token_bytes(token)) for token in seen)
     return TextScores(
         loss=nats / tokens,
         perplexity=math.exp(min(nats / tokens, 709)),  # any more overflows
-        bits_per_byte=nats / math.log(2) / max(1, spelt),
+        bits_per_byte=nats / math.log(2) / max(1, text_bytes),
         top1_accuracy=top1 / tokens,
         top1_accuracy_stderr=standard_error(top1 / tokens, tokens),
         top5_accuracy=top5 / tokens,
@@ -91,10 +99,27 @@ def evaluate_text(
     )
 
 
-def _text_windows(corpus: Corpus, size: int, context: int) -> Iterator[Window]:
-    for start in range(0, size - 1, context):
+def _window_bos(tokenizer: Tokenizer) -> int | None:
+    """The token that must open every window, if any.
+
+    Models such as Gemma use BOS as an attention sink, and predict badly without it. llama.cpp's perplexity
+    tool also puts it first in every chunk. But where BOS also ends a text, as in llama2.c, it only marks a
+    boundary, and would mislead in the middle of one.
+    """
+    return tokenizer.bos_id if tokenizer.bos_id not in (tokenizer.eos_id, *tokenizer.stop_ids) else None
+
+
+def _text_windows(corpus: Corpus, size: int, context: int, bos: int | None) -> Iterator[Window]:
+    """Each window starts with the last token of the one before, which it does not score again."""
+    start = 0
+    while start < size - 1:
         ids = corpus.read(start, min(size, start + context + 1)).astype(np.int64)
-        yield ids, ids
+        if bos is None or ids[0] == bos:
+            yield ids, ids
+        else:
+            ids = ids[:context]  # BOS takes one place of the context
+            yield np.append(bos, ids), np.append([UNSCORED, UNSCORED], ids[1:])
+        start += len(ids) - 1
 
 
 def _sequence_windows(corpus: Corpus, size: int, context: int) -> Iterator[Window]:

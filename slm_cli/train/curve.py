@@ -12,6 +12,7 @@ _LABEL_WIDTH = 9  # a loss, and the axis beside it
 _MIN_PLOT_WIDTH = 10
 _MIN_PLOT_HEIGHT = 2
 _DOTS_PER_CHARACTER = 2  # across, in Braille
+_BLANK = "\u2800"  # Braille without dots
 
 
 def loss_curve(rows: Sequence[Row], is_held_out: bool, width: int = 69, height: int = 9) -> list[str]:
@@ -39,7 +40,8 @@ def loss_curve(rows: Sequence[Row], is_held_out: bool, width: int = 69, height: 
         canvas.point(step, loss, marker="x")
 
     labels = [f"{high:.3f}", *[""] * (plot_height - 2), f"{low:.3f}"]
-    lines = [f"{label:>7} │{line}" for label, line in zip(labels, canvas.plot().splitlines(), strict=True)]
+    plot = [line.rstrip(_BLANK) for line in canvas.plot().splitlines()]
+    lines = [f"{label:>7} │{line}" for label, line in zip(labels, plot, strict=True)]
     caption = f"{'':>7} └ loss by step, to {last_step:,}"
     legend = f" (x: {'held-out' if is_held_out else 'validation, on training data'})"
     return [*lines, caption + legend if len(caption + legend) <= width else caption[:width]]

@@ -77,6 +77,26 @@ def test_every_token_but_the_first_is_scored_once(engine, jsonl, context):
     assert scores.top5_accuracy == int(hits.sum()) / len(targets) > scores.top1_accuracy
 
 
+@pytest.mark.parametrize("context", [2, 7, 300])
+def test_every_window_starts_with_bos_if_texts_do(jsonl, context):
+    bos, text = 1, "".join(chr(32 + n * n % 95) for n in range(40))
+    tokenizer = BYTES.with_settings(bos_id=bos)
+    corpus, ids = prepare(Source(jsonl({"text": text})), tokenizer), list(text.encode())
+    expected = losses_of([bos, *ids[:context]]).tolist()
+    for start in range(context - 1, len(ids) - 1, context - 1):
+        expected += losses_of([bos, *ids[start : start + context]])[1:].tolist()
+    scores = evaluate_text(Engine(TorchBackend(MODEL), tokenizer), [corpus], context)
+    assert scores.tokens == len(expected) == len(text)
+    assert scores.loss == pytest.approx(sum(expected) / len(expected), rel=1e-4)
+
+
+def test_a_bos_that_also_ends_texts_is_not_repeated(jsonl):
+    tokenizer, engine = BYTES.with_settings(bos_id=1, stop_ids=(1,)), fake_engine()
+    corpus = prepare(Source(jsonl({"text": "abcdefg"})), tokenizer)
+    evaluate_text(Engine(engine.backend, tokenizer), [corpus], 4)
+    assert [bytes(span.tokens) for spans in engine.backend.calls for span in spans] == [b"\1abc", b"def"]
+
+
 def test_max_tokens_holds_also_when_more_is_cached(jsonl):
     corpus = prepare(Source(jsonl({"text": "x" * 100})), BYTES)
     assert evaluate_text(fake_engine(), [corpus], max_tokens=60).tokens == 59
