@@ -3,8 +3,10 @@
 import logging
 import os
 import tomllib
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -28,18 +30,30 @@ MAX_RECIPE_BYTES = 16 << 20
 BUDGETS = ("steps", "tokens", "epochs", "minutes")
 AUTO_PRESET = "auto"
 DEFAULT_PIECES = 32_000
+FREE_SETTINGS = (
+    "log_every", "eval_every", "save_every", "save_minutes", "micro_batch", "precision", "compile",
+    "activation_checkpointing",
+)  # fmt: skip
+"""The keys of [train] that may change when a run resumes."""
+NOTES, NOTES_VERSION = "run", 1
+"""The section in which a run's own recipe.toml keeps notes (`train/resolved.py`), and its format."""
+_NOTE_KEYS = {"version", "recipe", "folder", "budget", "starting_model", "chosen"}
 _PATH_LISTS = ("source", "exclude")  # keys of [data] that take one text or a list of them
 
 log = logging.getLogger(__name__)
 
-Assignment = tuple[str, str, str | list[str]]
-"""A section, a key and its value, as typed on the command line."""
+Assignment = tuple[str, str, Any]
+"""A section, a key and its value, which may be text as typed on the command line."""
+
+Tables = dict[str, dict[str, Any]]
+"""A recipe as TOML gives it, section by section."""
 
 
 @dataclass(frozen=True)
 class TokenizerSection:
     kind: Literal["gpt2", "sentencepiece", "bytes", "words"] | None = None
     vocab_size: Count | None = None
+    exact_size: bool | None = None
     path: str | None = None
     words: tuple[str, ...] | None = None
 
@@ -57,6 +71,8 @@ class DataSection:
     val_fraction: ProperFraction | None = None
     text_field: str = "text"
     encoding: str = "utf-8"
+    sample_share: Annotated[float, Range(0, 1, open_low=True)] | None = None
+    sample_tokens: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +102,7 @@ class TrainSection:
     seed: Natural = 0
     eval_tokens: Count | None = None
     init_from: str | None = None
+    base: str | None = None
     out: str | None = None
     log_every: Count | None = None
     eval_every: Count | None = None
@@ -167,29 +184,41 @@ def load_recipe(name: str, assignments: Iterable[Assignment] = ()) -> Recipe:
     path = find_recipe(name) or user_path(name)
     if not path.is_file():
         raise SlmError(f"No recipe {name}: not a file, nor a shipped one. {suggest(name, shipped_recipes())}")
-    try:
-        return _build(path.stem, _read(path), list(assignments))
-    except ConfigError as error:
-        raise ConfigError(f"{name}: {error}") from None
+    return build_recipe(name, read_tables(path), assignments)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_tables(path: Path) -> Tables:
     if path.stat().st_size > MAX_RECIPE_BYTES:
-        raise ConfigError(f"too large for a recipe (over {MAX_RECIPE_BYTES >> 20} MB). Text goes to --data.")
+        raise ConfigError(
+            f"{path}: too large for a recipe (over {MAX_RECIPE_BYTES >> 20} MB). Text goes to --data."
+        )
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
-        raise ConfigError("not UTF-8 text. Save the recipe as UTF-8.") from None
+        raise ConfigError(f"{path}: not UTF-8 text. Save the recipe as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(
-            f"not valid TOML: {error}. Put text in straight quotes, and Windows paths in 'single quotes'."
+            f"{path}: not valid TOML: {error}. "
+            "Put text in straight quotes, and Windows paths in 'single quotes'."
         ) from None
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise ConfigError(f"{path}: {name} must stand under a section heading such as [train].")
+    return tables
 
 
-def _build(name: str, tables: dict[str, Any], assignments: list[Assignment]) -> Recipe:
+def build_recipe(file: str, tables: Tables, assignments: Iterable[Assignment] = ()) -> Recipe:
+    """Check `tables`, which come from `file`, after applying `assignments`."""
+    try:
+        return _build(Path(file).stem, deepcopy(tables), list(assignments))
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from None
+
+
+def _build(name: str, tables: Tables, assignments: list[Assignment]) -> Recipe:
+    if "version" in tables.get(NOTES, {}):
+        _apply_notes(tables.pop(NOTES), tables, assignments)
     for section in (*tables, *(section for section, _, _ in assignments)):
-        if not isinstance(tables.get(section, {}), dict):
-            raise ConfigError(f"{section} must stand under a section heading such as [train].")
         if section not in ("model", *SECTIONS):
             raise ConfigError(f"Unknown section [{section}]. {suggest(section, ('model', *SECTIONS))}")
     _apply(assignments, tables)
@@ -213,7 +242,32 @@ def _build(name: str, tables: dict[str, Any], assignments: list[Assignment]) -> 
     return recipe
 
 
-def _apply(assignments: list[Assignment], tables: dict[str, Any]) -> None:
+def stamp(section: str, key: str, value: object) -> str:
+    """A setting's name with a checksum of its value, which a search and replace in the file leaves alone."""
+    return f"{section}.{key}@{zlib.crc32(ascii(value).encode()):08x}"
+
+
+def _apply_notes(notes: dict[str, Any], tables: Tables, assignments: list[Assignment]) -> None:
+    """In a run's own recipe, leave open again what slm chose for the occasion and nobody has edited."""
+    if notes["version"] != NOTES_VERSION:
+        raise ConfigError("a newer slm wrote this recipe. Upgrade slm to use it.")
+    for key in notes.keys() - _NOTE_KEYS:
+        raise ConfigError(f"{key} has no effect under [{NOTES}]. Move it to its section, such as [train].")
+    chosen = notes["chosen"] if isinstance(notes.get("chosen"), list) else []
+    for section, table in tables.items():
+        tables[section] = {
+            key: value for key, value in table.items() if stamp(section, key, value) not in chosen
+        }
+    own_preset = tables.get("model", {}).get("preset")
+    for section, key, value in assignments:
+        if (section, key) == ("model", "preset") and str(value).lower() != own_preset:
+            raise ConfigError(
+                "this recipe spells out the whole model, so another model.preset would not change it. "
+                "Start from a shipped recipe, or change the model's settings one by one."
+            )
+
+
+def _apply(assignments: list[Assignment], tables: Tables) -> None:
     """Put what was typed in the place of what the file says. Only data.exclude adds to it."""
     typed_tokenizer = [(key, value) for section, key, value in assignments if section == "tokenizer"]
     if typed_tokenizer not in ([], [("kind", tables.get("tokenizer", {}).get("kind"))]):
@@ -234,7 +288,7 @@ def _apply(assignments: list[Assignment], tables: dict[str, Any]) -> None:
         if is_budget:
             for budget in BUDGETS:
                 table.pop(budget, None)
-        setting = f"{section}.{key}={typed if isinstance(typed, str) else ','.join(typed)}"
+        setting = f"{section}.{key}={','.join(map(str, typed)) if isinstance(typed, list) else typed}"
         slot = (section, "budget" if is_budget else key)
         if earlier.get(slot, setting) != setting:
             log.warning("%s replaces %s, which was given too.", setting, earlier[slot])
@@ -264,6 +318,13 @@ def _check(recipe: Recipe) -> None:
     for key, kind in (("path", "sentencepiece"), ("words", "words")):
         if getattr(recipe.tokenizer, key) and recipe.tokenizer.kind not in (None, kind):
             raise ConfigError(f"tokenizer.{key} does not go with kind {recipe.tokenizer.kind}. Keep one.")
+    is_trained = recipe.tokenizer.implied_kind == "sentencepiece" and not recipe.tokenizer.path
+    if recipe.tokenizer.exact_size is not None and not is_trained:
+        raise ConfigError(
+            "tokenizer.exact_size applies only to a trained vocabulary. Set its vocab_size too."
+        )
+    if (recipe.data.sample_share is None) != (recipe.data.sample_tokens is None):
+        raise ConfigError("data.sample_share and data.sample_tokens go together. Give both, or neither.")
     if recipe.preset not in (None, AUTO_PRESET) and not recipe.train.init_from:
         recipe.model_config(vocab_size=1)
     _check_finetuning(recipe.train)
@@ -275,6 +336,7 @@ def _check_finetuning(train: TrainSection) -> None:
         ("DPO", is_dpo),
         ("train.lora_rank", train.lora_rank),
         ("train.rehearsal", rehearses),
+        ("train.base (--base)", train.base),
     ):
         if is_used and not train.init_from:
             raise ConfigError(f"{setting} needs a trained model to start from. Name one with --init-from.")

@@ -68,6 +68,17 @@ def parse_value(name: str, kind: Any, value: object) -> Any:
     raise ConfigError(f"{name} must be {_describe(kind)}, not {value!r}.")
 
 
+def short_value(value: object) -> str:
+    """For a table: as `--set` takes it, but with fractions rounded."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(short_value, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() else f"{value:.3g}"
+    return str(value)
+
+
 def _respell(kind: Any, value: object) -> object:
     """Rewrite spellings that people type and msgspec does not know: 2k, .5, AdamW, and a list as "a, b"."""
     origin, args = get_origin(kind), get_args(kind)

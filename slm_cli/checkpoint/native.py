@@ -100,7 +100,7 @@ def verify(raw: RawCheckpoint) -> None:
     try:
         raw.verify()
     except DamagedCheckpoint:
-        if not is_native(raw) or (version := _description(raw)["version"]) <= VERSION:
+        if not is_native(raw) or (version := read_description(raw)["version"]) <= VERSION:
             raise
         raise DamagedCheckpoint(
             raw.path, f"its digest fails, unless its format version {version} needs a newer slm"
@@ -120,7 +120,8 @@ def optimizer_state(raw: RawCheckpoint) -> list[np.ndarray]:
     return arrays
 
 
-def _description(raw: RawCheckpoint) -> dict[str, Any]:
+def read_description(raw: RawCheckpoint) -> dict[str, Any]:
+    """What `describe` gave."""
     entry = raw.entries["slm"]
     try:
         description: dict[str, Any] = json.loads(entry) if isinstance(entry, str) else entry
@@ -132,7 +133,7 @@ def _description(raw: RawCheckpoint) -> dict[str, Any]:
 
 
 def read_native(raw: RawCheckpoint) -> Checkpoint:
-    description = _description(raw)
+    description = read_description(raw)
     if description["version"] > VERSION:
         raise SlmError(
             f"{raw.path} has format version {description['version']}, newer than the {VERSION} that "

@@ -24,9 +24,17 @@ from slm_cli.checkpoint.containers.raw import (
 )
 from slm_cli.checkpoint.errors import listed
 from slm_cli.checkpoint.locate import Location, locate
-from slm_cli.checkpoint.native import STATE, TOKENIZER_DATA, is_native, optimizer_state, verify
+from slm_cli.checkpoint.native import (
+    STATE,
+    TOKENIZER_DATA,
+    is_native,
+    optimizer_state,
+    read_description,
+    verify,
+)
 from slm_cli.checkpoint.open import config_without_weights, identify, training_progress
 from slm_cli.checkpoint.recognise import is_buffer, match_family
+from slm_cli.checkpoint.training import describe_training
 from slm_cli.checkpoint.weights import Checkpoint
 from slm_cli.errors import SlmError
 from slm_cli.numbers import short_bytes
@@ -55,6 +63,7 @@ class Report:
     tokenizer: dict[str, Any] | None = None
     step: int | None = None
     losses: dict[str, float] = field(default_factory=dict)
+    training: dict[str, Any] | None = None  # of a model that one of our runs made
     optimizer: str | None = None
     entries: list[str] = field(default_factory=list)  # what was saved beside the weights
     notes: list[str] = field(default_factory=list)
@@ -79,7 +88,9 @@ def inspect_checkpoint(
     if check:
         _read_everything(report, raw)
     with _collecting_errors(report.problems):
-        if not is_native(raw) and raw.format != "gguf":
+        if is_native(raw):
+            report.training = describe_training(read_description(raw).get("info", {}))
+        elif raw.format != "gguf":
             with _collecting_errors([]):  # identify says the same, or better
                 report.layout = report.architecture = match_family(raw, location).family.name
         checkpoint = identify(location, raw, settings, tokenizer)

@@ -20,7 +20,8 @@ from slm_cli.cli.options import (
 from slm_cli.cli.output import notice, print_json, print_table, printable
 from slm_cli.errors import SlmError, suggest
 from slm_cli.files import user_path
-from slm_cli.numbers import short_bytes, short_count
+from slm_cli.numbers import short_bytes, short_count, short_duration
+from slm_cli.settings import short_value
 from slm_cli.shell import quote
 
 if TYPE_CHECKING:
@@ -95,13 +96,20 @@ def inspect_ckpt(
     assignments: ModelSettings = None,
     as_json: Json = False,
 ) -> None:
-    """Say what a checkpoint is, and why it will not load."""
+    """Show what a checkpoint is, and how it was trained.
+
+    If it cannot be loaded, the report says why.
+    """
     from slm_cli.checkpoint.report import inspect_checkpoint
 
     settings = model_settings(assignments)
     report = inspect_checkpoint(
         ckpt, settings=settings, tokenizer=tokenizer, tensors=tensors, check=verify, base=base
     )
+    if report.training:
+        from slm_cli.train.history import data_settings
+
+        report.training["settings"] |= data_settings(Path(report.file))
     if as_json:
         print_json(asdict(report))
     else:
@@ -135,9 +143,34 @@ def _facts(report: "Report", verified: bool) -> Iterator[tuple[str, str]]:
         yield "tokenizer", ", ".join(facts)
     yield "step", "" if report.step is None else f"{report.step:,}"
     yield from ((name.replace("_", " "), f"{loss:.4f}") for name, loss in report.losses.items())
+    yield from _training_facts(report.training) if report.training else ()
     yield "optimizer", report.optimizer or "none"
     yield "other entries", ", ".join(report.entries)
     yield "verified", "no bad checksum, NaN or Inf" if verified and not report.damaged else ""
+
+
+def _training_facts(training: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    settings = training["settings"]
+    amount = f"{short_count(training['tokens'])} tokens"
+    if training["epochs"]:
+        amount += f" ({training['epochs']:.3g} epochs)"
+    processes = f"{training['processes']} processes" if training["processes"] > 1 else None
+    hardware = ", ".join(map(str, filter(None, (training["device"], processes, training["precision"]))))
+    yield "recipe", training["recipe"]
+    yield (
+        "trained",
+        (
+            f"{training['step']:,} of {settings['train.steps']:,} steps, {amount}, "
+            f"in {short_duration(training['seconds'])}" + (f" on {hardware}" if hardware else "")
+        ),
+    )
+    yield "weights", "the moving average over those steps" if training["is_average"] else ""
+    yield "validation", "on its own training data" if training["is_held_out"] is False else ""
+    for section in ("data", "train"):
+        values = {
+            name.partition(".")[2]: value for name, value in settings.items() if name.startswith(section)
+        }
+        yield f"[{section}]", " ".join(f"{key}={short_value(value)}" for key, value in values.items())
 
 
 def _print_tensors(tensors: list[dict[str, Any]]) -> None:

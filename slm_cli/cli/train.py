@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from slm_cli.cli.data import Exclude
-from slm_cli.cli.options import Device, TokenizerName, parse_assignments
+from slm_cli.cli.options import Base, Device, TokenizerName, parse_assignments
 from slm_cli.cli.output import notice, printable, progress_bar, show_notices
 from slm_cli.errors import SlmError, UsageError, suggest
 from slm_cli.numbers import short_duration
@@ -46,6 +46,7 @@ def train(
         typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Change a setting. Repeatable."),
     ] = None,
     init_from: Annotated[str | None, typer.Option(metavar="CKPT", help="Fine-tune this model.")] = None,
+    base: Base = None,
     tokenizer: TokenizerName = None,
     text_field: Annotated[
         str | None, typer.Option(metavar="NAME", help="The field that holds the text.")
@@ -57,7 +58,7 @@ def train(
 ) -> None:
     """Train a model from a recipe. The same command resumes it."""
     started = time.time()
-    from slm_cli.recipe import load_recipe
+    from slm_cli.train.recipe_file import open_recipe
 
     shortcuts: list[tuple[str, str, str | list[str] | None]] = [
         ("data", "source", data or None),
@@ -68,11 +69,12 @@ def train(
         ("train", "minutes", minutes),
         ("train", "out", out),
         ("train", "init_from", init_from),
+        ("train", "base", base),
     ]
     given = [(section, key, value) for section, key, value in shortcuts if value is not None]
     if any(not value or not all(value) for _, _, value in given):  # as an unset shell variable gives
         raise UsageError("An option was given an empty value.")
-    loaded = load_recipe(recipe, [*parse_assignments(settings), *given])
+    loaded = open_recipe(recipe, [*parse_assignments(settings), *given])
     if dry_run:
         _show_dry_run(loaded, device, nproc)
         return

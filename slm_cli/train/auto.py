@@ -54,11 +54,13 @@ class AutoChoices:
         """What the recipe says itself stays."""
         tokenizer = recipe.tokenizer
         if self.vocab_size and tokenizer == TokenizerSection():
-            is_bytes = self.vocab_size == _BYTES
-            tokenizer = (
-                TokenizerSection("bytes") if is_bytes else TokenizerSection("sentencepiece", self.vocab_size)
-            )
-        return replace(recipe, preset=AUTO_BASE, model=self.model | recipe.model, tokenizer=tokenizer)
+            trained = TokenizerSection("sentencepiece", self.vocab_size, exact_size=False)
+            tokenizer = TokenizerSection("bytes") if self.vocab_size == _BYTES else trained
+        data = recipe.data
+        if self.max_data_tokens and not data.sample_share:
+            data = replace(data, sample_share=self.data_share, sample_tokens=self.max_data_tokens)
+        model = self.model | recipe.model
+        return replace(recipe, preset=AUTO_BASE, model=model, tokenizer=tokenizer, data=data)
 
 
 class _Candidate(NamedTuple):

@@ -16,6 +16,7 @@ from slm_cli.train.baseline import Baseline
 from slm_cli.train.folder import RUN_VERSION, RunFolder
 from slm_cli.train.plan import Plan
 from slm_cli.train.step import TrainStep
+from slm_cli.train.validation import describe_validation
 
 Best = Literal["weights", "average"]
 
@@ -64,10 +65,22 @@ class Checkpointer:
     """
 
     def __init__(
-        self, folder: RunFolder, plan: Plan, baseline: Baseline, is_compiled: bool, background: bool
+        self,
+        folder: RunFolder,
+        plan: Plan,
+        baseline: Baseline,
+        execution: Mapping[str, Any],
+        background: bool,
     ) -> None:
-        self._baseline_info, self._baseline_state = baseline.info(), baseline.state_dict()
-        self._folder, self._plan, self._is_compiled = folder, plan, is_compiled
+        """`execution` has the resolved `precision` and `compile`."""
+        self._folder, self._plan, self._baseline_state = folder, plan, baseline.state_dict()
+        self._constant_info = {
+            "compiled": execution["compile"],
+            "precision": execution["precision"],
+            "validation": describe_validation(plan),
+            **plan.record,
+            **baseline.info(),
+        }
         self._writer = ThreadPoolExecutor(1) if background else None
         self._writing: Future[None] | None = None
         self._host_buffers: dict[str, Tensor] = {}
@@ -87,12 +100,10 @@ class Checkpointer:
             "run_version": RUN_VERSION,
             **state.to_stored(),
             "micro_batch": train_step.micro_batch_size,
-            "compiled": self._is_compiled,
             "flat": train_step.is_flat,
             "device": train_step.world.device.type,
             "ranks": train_step.world.size,
-            **self._plan.record,
-            **self._baseline_info,
+            **self._constant_info,
         }
         write = partial(
             save_native, config=self._plan.config, tokenizer=self._plan.data.tokenizer, step=state.step

@@ -6,13 +6,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from slm_cli.checkpoint.adapters.runs import BASE_FILE
-from slm_cli.checkpoint.native import Checkpoint, DamagedCheckpoint, load_native, save_native
+from slm_cli.checkpoint.containers.safetensors import read_safetensors
+from slm_cli.checkpoint.native import (
+    Checkpoint,
+    DamagedCheckpoint,
+    is_native,
+    load_native,
+    read_description,
+    save_native,
+)
 from slm_cli.errors import SlmError
 from slm_cli.files import clear_partials
+from slm_cli.recipe import NOTES, read_tables
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +30,8 @@ RUN_VERSION = 3
 """Version 2 adds `reading_version`, `data_decisions` and `trained_on` to a save's info.
 
 Version 3 adds LoRA, whose saves hold only adapters; DPO; and to a fine-tuning run's state, what it has
-learnt of its starting model (`Baseline`).
+learnt of its starting model (`Baseline`). Its earlier folders lack recipe.toml, and their saves lack
+`precision`, `epochs` and `validation`.
 """
 
 # Windows refuses to rename, replace or remove a file that any process has open or memory-mapped.
@@ -48,6 +59,38 @@ class RunFolder:
             self.base,
         )
         self._damaged: list[Path] = []
+
+    @property
+    def resolved_recipe(self) -> Path:
+        """Where the run writes its settings: recipe.toml, unless the user has a file of that name there."""
+        usual, spare = self.path / "recipe.toml", self.path / "recipe.resolved.toml"
+        if spare.exists():
+            return spare
+        with suppress(SlmError):
+            if not usual.exists() or NOTES in read_tables(usual):
+                return usual
+        return spare
+
+    @property
+    def recipe(self) -> Path:
+        """The recipe from which the folder resumes. An older run may have none."""
+        resolved = self.resolved_recipe
+        return resolved if resolved.exists() else self.path / "recipe.toml"
+
+    def holds_run(self) -> bool:
+        return self._mark.exists() or self.describe_last_save() is not None
+
+    def describe_last_save(self) -> dict[str, Any] | None:
+        """The config, tokenizer and info of the newest save, read from its header alone."""
+        for path in (self.incoming, self.latest, self.previous, self.incoming_best, self.best):
+            # A run that is going on may rename the file at any moment.
+            with suppress(DamagedCheckpoint, FileNotFoundError, NotADirectoryError):
+                raw = read_safetensors(path) if path.is_file() else None
+                description = read_description(raw) if raw and is_native(raw) else {}
+                if "run_version" in description.get("info", {}):
+                    _check_version(path, description["info"]["run_version"])
+                    return description
+        return None
 
     @contextmanager
     def owned(self) -> Iterator[None]:
@@ -111,7 +154,7 @@ class RunFolder:
     def begin(self, saved: Checkpoint | None) -> None:
         """Clear what a crash left, and make `saved`, which `last_save` gave, the latest."""
         self._mark.write_text("saved\n" if saved else "")
-        for path in self._files:
+        for path in (*self._files, self.resolved_recipe):
             clear_partials(path)
         for path in self._damaged:
             aside = path.replace(path.with_suffix(".damaged"))
@@ -135,11 +178,14 @@ class RunFolder:
         if self.incoming.exists() or self.incoming_best.exists():
             self.begin(saved)
         if not has_best:
-            self.save_best(
-                lambda path: save_native(
-                    path, saved.config, saved.tensors, saved.tokenizer, step=saved.step, info=saved.info
-                )
+            self.keep_as_best(saved)
+
+    def keep_as_best(self, saved: Checkpoint) -> None:
+        self.save_best(
+            lambda path: save_native(
+                path, saved.config, saved.tensors, saved.tokenizer, step=saved.step, info=saved.info
             )
+        )
 
     def _rotate(self) -> None:
         """Give finished saves their final names.
@@ -161,8 +207,7 @@ class RunFolder:
             raise SlmError(
                 f"{path} is not a save of this run. Choose another --out; --init-from can start from it."
             )
-        if version > RUN_VERSION:
-            raise SlmError(f"{path} belongs to a run of a newer slm. Upgrade slm to resume it.")
+        _check_version(path, version)
         if not _MAPPING_LOCKS_FILES:
             return checkpoint
         return replace(  # with copies in place of the views, the mapping closes
@@ -170,6 +215,11 @@ class RunFolder:
             tensors={name: array.copy() for name, array in checkpoint.tensors.items()},
             state={name: array.copy() for name, array in checkpoint.state.items()},
         )
+
+
+def _check_version(path: Path, version: int) -> None:
+    if version > RUN_VERSION:
+        raise SlmError(f"{path} belongs to a run of a newer slm. Upgrade slm to resume it.")
 
 
 def _rename_unless_open(source: Path, target: Path) -> bool:

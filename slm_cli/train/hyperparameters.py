@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from slm_cli.arch.adapters import Lora
 from slm_cli.arch.config import ModelConfig
@@ -168,9 +168,24 @@ def count_steps(train: TrainSection, batch_size: int, context: int, windows: int
     return train.steps or math.ceil((train.epochs or 1) * windows / (1 - rehearsal) / batch_size)
 
 
-def validation_interval(train: TrainSection, steps: int) -> int:
-    """Five times a run, but every 20 to 500 steps."""
-    return train.eval_every or min(max(math.ceil(steps / 5), 20), 500)
+def count_epochs(steps: int, batch_size: int, windows: int, rehearsal: float) -> float:
+    """How often a run sees each of its data's `windows`."""
+    return steps * batch_size * (1 - rehearsal) / windows
+
+
+class Intervals(NamedTuple):
+    """In steps."""
+
+    log_every: int
+    eval_every: int
+    save_every: int
+
+
+def choose_intervals(train: TrainSection, steps: int) -> Intervals:
+    """By default, a run logs fifty times, and validates and saves five times, or more if it is long."""
+    log_every = train.log_every or min(max(steps // 50, 1), 20)
+    eval_every = train.eval_every or min(max(math.ceil(steps / 5), 20), 500)
+    return Intervals(log_every, eval_every, train.save_every or eval_every)
 
 
 def choose_hyperparameters(
@@ -200,7 +215,7 @@ def choose_hyperparameters(
     # Pretrained weights must not be decayed away, and a run that holds nothing out means to memorise.
     auto = Regularisation()
     if data and data.is_held_out and not train.init_from:
-        epochs = steps * batch_size / windows
+        epochs = count_epochs(steps, batch_size, windows, rehearsal)
         auto = choose_regularisation(config, data.train.tokens, epochs, optimizer, lr, steps)
     return Hyperparameters(
         steps=steps,

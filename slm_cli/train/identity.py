@@ -1,16 +1,18 @@
 """What makes a run the same run, and the refusal when a folder holds another."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.native import Checkpoint
+from slm_cli.checkpoint.training import train_settings
 from slm_cli.data.sources import hash_values
 from slm_cli.errors import SlmError
 from slm_cli.files import user_path
 from slm_cli.recipe import Recipe, TrainSection
 from slm_cli.text.tokenizer import Tokenizer
-from slm_cli.train.hyperparameters import Hyperparameters
 
 Identity = dict[str, Any]
 
@@ -18,8 +20,15 @@ Identity = dict[str, Any]
 _DEFINING = (
     "batch_tokens", "context", "optimizer", "lr", "weight_decay", "grad_clip", "warmup_steps", "schedule",
     "decay_fraction", "final_lr_fraction", "seed", "eval_tokens", "init_from", "embedding_decay", "average",
-    "task", "beta", "lora_rank", "lora_alpha", "rehearsal", "freeze_embeddings",
+    "task", "beta", "lora_rank", "lora_alpha", "rehearsal", "freeze_embeddings", "base",
 )  # fmt: skip
+
+# Settings whose default is now "auto": the last version of the run folder with a fixed one, and its value.
+_DEFAULTS_BEFORE_AUTO = {
+    "train.weight_decay": (1, 0.1),
+    "model.dropout": (1, 0.0),
+    "train.optimizer": (2, "muon"),
+}
 
 
 def identify(
@@ -43,22 +52,32 @@ def tokenizer_request(recipe: Recipe) -> str:
     )
 
 
+def stored_identity(saved: Checkpoint) -> Identity:
+    """The identity that a run began with, as this version of slm would have recorded it."""
+    # The config and the defaults supply the settings that did not exist when the run was saved.
+    identity = {f"model.{key}": value for key, value in saved.config.to_dict().items()}
+    identity |= {f"train.{key}": getattr(TrainSection, key) for key in _DEFINING} | saved.info["identity"]
+    for key, (last_version, old_default) in _DEFAULTS_BEFORE_AUTO.items():
+        if saved.info["run_version"] <= last_version and identity[key] == old_default:
+            identity[key] = "auto"
+    return identity
+
+
 def refuse_changes(
     recipe: Recipe, saved: Checkpoint, now: Identity, changed_files: Callable[[], list[str]] = list
 ) -> None:
-    # The config supplies the settings that did not exist when the run was saved.
-    before = {f"model.{key}": value for key, value in saved.config.to_dict().items()} | saved.info["identity"]
-    chosen = _chosen(saved)
-    if saved.info["run_version"] == 1:  # it had these values where a run now has "auto"
-        defaults = {"train.weight_decay": 0.1, "model.dropout": 0.0}
-        before |= {key: "auto" for key, value in defaults.items() if before[key] == value}
-        before |= {"train.embedding_decay": "auto", "train.average": "auto"}
-    if saved.info["run_version"] <= 2:  # it had Muon where a run now has "auto", and none of the later keys
-        before |= {"train.optimizer": "auto"} if before["train.optimizer"] == "muon" else {}
-        before = {f"train.{key}": getattr(TrainSection(), key) for key in _DEFINING} | before
-    origins = before["train.init_from"], now["train.init_from"]
-    if all(origins) and len({user_path(origin).resolve() for origin in origins}) == 1:
-        del before["train.init_from"]  # another spelling of the same path
+    before = stored_identity(saved)
+    # Writing out the value that the run chose, in place of its default, changes nothing.
+    chosen = {f"train.{key}": value for key, value in train_settings(saved.info).items()}
+    chosen = {
+        "train.freeze_embeddings": False,
+        "train.rehearsal": 0,
+        "model.dropout": saved.config.dropout,
+    } | chosen
+    for key in ("init_from", "base"):
+        is_typed = key in recipe.assigned_keys("train")
+        if _is_same_model(before[f"train.{key}"], now[f"train.{key}"], is_typed):
+            del before[f"train.{key}"]
     changes = []
     for key, value in now.items():
         if before.get(key, value) == value or (key in chosen and chosen[key] == value):
@@ -74,11 +93,22 @@ def refuse_changes(
         raise different_run(recipe, changes)
 
 
-def _chosen(saved: Checkpoint) -> Identity:
-    """The values that the run trains with. Writing one out in place of its default changes nothing."""
-    hparams = Hyperparameters.from_stored(saved.info["tuning"])
-    chosen = {f"train.{key}": getattr(hparams, key) for key in _DEFINING if hasattr(hparams, key)}
-    return chosen | {"model.dropout": saved.config.dropout}
+def _is_same_model(before: str | None, now: str | None, is_typed: bool) -> bool:
+    """Whether these are two spellings of one path.
+
+    A run's recipe.toml holds an absolute path, where the run may have been given one from another working
+    directory, or from before its project was moved. Unless `now` was typed, the same ending is enough.
+    """
+    if not (before and now):
+        return False
+    old, new = Path(os.path.normpath(user_path(before))), user_path(now)
+    if old.resolve() == new.resolve():
+        return True
+    if is_typed or (old.is_absolute() and old.exists()):
+        return False
+    ending = [old.name] if old.is_absolute() else [part for part in old.parts if part != ".."]
+    parts = Path(os.path.abspath(new)).parts  # noqa: PTH100
+    return list(parts[len(parts) - len(ending) :]) == ending
 
 
 def different_run(recipe: Recipe, changes: list[str]) -> SlmError:

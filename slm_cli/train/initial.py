@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,7 +43,6 @@ def initial_model(
     sources: Sequence[Source],
     saved: Checkpoint | None,
     progress: Progress,
-    is_vocab_size_exact: bool = True,
 ) -> InitialModel:
     """`saved` is a checkpoint of this run, if there is one. With the optimizer's state, the run resumes."""
     if saved:  # a changed recipe is refused before any long wait for a tokenizer or data
@@ -53,7 +54,7 @@ def initial_model(
             return InitialModel(config, saved.tokenizer, weights, saved.info)
     if recipe.train.init_from:
         return pretrained_model(recipe, recipe.train.init_from)
-    tokenizer = _make_tokenizer(recipe, sources, progress, is_vocab_size_exact)
+    tokenizer = _make_tokenizer(recipe, sources, progress)
     return InitialModel(recipe.model_config(tokenizer.size), tokenizer)
 
 
@@ -66,25 +67,26 @@ def _resumed_config(recipe: Recipe, saved: Checkpoint) -> ModelConfig:
     """The model that the recipe asks for now, to be held against the saved one."""
     if recipe.preset and not recipe.train.init_from:
         return recipe.model_config(saved.config.vocab_size)
-    return replace(saved.config, **_overrides(recipe, "model", recipe.model))
+    return replace(saved.config, **overrides(recipe, "model", recipe.model))
 
 
 def _check_tokenizer(
     recipe: Recipe, sources: Sequence[Source], saved: Checkpoint, progress: Progress
 ) -> None:
     """A resume uses the saved tokenizer. It is made again only if the recipe may now mean another."""
-    if recipe.train.init_from and not _overrides(recipe, "tokenizer", asdict(recipe.tokenizer)):
+    if recipe.train.init_from and not overrides(recipe, "tokenizer", asdict(recipe.tokenizer)):
         return
     path = recipe.tokenizer.path
+    is_gone = path and Path(path).is_absolute() and not Path(path).exists()
+    if is_gone and not recipe.assigned_keys("tokenizer"):  # as a run's recipe.toml names it
+        return
     may_be_edited = path and user_path(path).is_file()
     if may_be_edited or tokenizer_request(recipe) != saved.info["tokenizer_request"]:
         tokenizer = _make_tokenizer(recipe, sources, progress)
         refuse_changes(recipe, saved, identify(recipe, saved.config, tokenizer))
 
 
-def _make_tokenizer(
-    recipe: Recipe, sources: Sequence[Source], progress: Progress, is_vocab_size_exact: bool = True
-) -> Tokenizer:
+def _make_tokenizer(recipe: Recipe, sources: Sequence[Source], progress: Progress) -> Tokenizer:
     section = recipe.tokenizer
     if section.path:
         return open_tokenizer(section.path)
@@ -94,7 +96,7 @@ def _make_tokenizer(
                 return tokenizer
     if section.implied_kind == "sentencepiece":
         return train_tokenizer(
-            sources, section.vocab_size or DEFAULT_PIECES, progress, is_exact=is_vocab_size_exact
+            sources, section.vocab_size or DEFAULT_PIECES, progress, is_exact=section.exact_size is not False
         )
     if section.implied_kind == "words":
         return word_tokenizer(section.words or ())
@@ -104,25 +106,26 @@ def _make_tokenizer(
 def pretrained_model(recipe: Recipe, location: str) -> InitialModel:
     section = recipe.tokenizer
     named = section.path or (section.kind if section.kind in ("gpt2", "bytes") else None)
-    is_required = bool(_overrides(recipe, "tokenizer", asdict(section)))
+    is_required = bool(overrides(recipe, "tokenizer", asdict(section)))
     if is_required and not named:
         raise ConfigError(
             f"{location} needs the tokenizer that it was trained with. Give it with --tokenizer."
         )
-    settings = _overrides(recipe, "model", recipe.model)
-    checkpoint = open_checkpoint(location, tokenizer=named if is_required else None, settings=settings)
+    settings = overrides(recipe, "model", recipe.model)
+    open_model = partial(open_checkpoint, location, settings=settings, base=recipe.train.base)
+    checkpoint = open_model(tokenizer=named if is_required else None)
     try:
         tokenizer = checkpoint.tokenizer
     except SlmError:  # the file has none, so the recipe's is the only word on it
         if is_required or not named:
             raise
-        tokenizer = open_checkpoint(location, tokenizer=named, settings=settings).tokenizer
+        tokenizer = open_model(tokenizer=named).tokenizer
     if recipe.preset:
         log.info("The model is that of %s, not the recipe's.", location)
     return InitialModel(checkpoint.config, tokenizer, checkpoint.weights, checkpoint.info)
 
 
-def _overrides(recipe: Recipe, section: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+def overrides(recipe: Recipe, section: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that still apply beside --init-from.
 
     A recipe with a preset describes a model of its own, which the checkpoint replaces. Then only what was

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -15,7 +16,7 @@ from slm_cli.recipe import LogSection
 Row = dict[str, Any]
 
 
-def read_rows(path: Path, last_step: int) -> tuple[list[Row], int]:
+def read_rows(path: Path, last_step: float = math.inf) -> tuple[list[Row], int]:
     """The rows up to `last_step`, and the offset at which they end. Other lines are passed over."""
     rows, end, offset = [], 0, 0
     for line in path.read_bytes().splitlines(keepends=True) if path.exists() else ():

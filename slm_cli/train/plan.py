@@ -25,10 +25,11 @@ from slm_cli.train.hyperparameters import (
     choose_batch_size,
     choose_context,
     choose_hyperparameters,
+    count_epochs,
     count_steps,
     max_conversation_length,
 )
-from slm_cli.train.identity import different_run, identify, refuse_changes, tokenizer_request
+from slm_cli.train.identity import different_run, identify, refuse_changes, stored_identity, tokenizer_request
 from slm_cli.train.initial import initial_model
 from slm_cli.train.rehearsal import Rehearsal
 from slm_cli.train.speed import tokens_per_second
@@ -36,11 +37,8 @@ from slm_cli.train.speed import tokens_per_second
 log = logging.getLogger(__name__)
 
 _VALIDATION_TOKENS = 1 << 20  # on the host at once
-_START_SECONDS = {
-    "cpu": 4,
-    "mps": 4,
-    "cuda": 15,
-}  # to import torch, start the device and prepare a small text
+# To import torch, start the device and prepare a small text.
+_START_SECONDS = {"cpu": 4, "mps": 4, "cuda": 15}
 
 
 @dataclass(frozen=True)
@@ -56,11 +54,13 @@ class Plan:
     """Of a new run that starts from a checkpoint."""
     rehearsal: Rehearsal | None = None
     """The answers take a while, so they are added only when the run really starts."""
+    first_record: Mapping[str, Any] = field(default_factory=dict)
+    """The parts of `record` that a resumed run keeps, whichever spelling of its recipe resumed it."""
 
     @property
     def epochs(self) -> float:
         hparams = self.hparams
-        return hparams.steps * hparams.batch_size * (1 - hparams.rehearsal) / len(self.data.train)
+        return count_epochs(hparams.steps, hparams.batch_size, len(self.data.train), hparams.rehearsal)
 
     def batch(self, step: int) -> Batch:
         """The batch of step 1, 2, ... over all devices. It depends on nothing else but the seed."""
@@ -101,12 +101,14 @@ class Plan:
             "identity": identify(self.recipe, self.config, data.tokenizer, data.digest),
             "tokenizer_request": tokenizer_request(self.recipe),
             "tuning": self.hparams.to_stored(),
+            "epochs": self.epochs,
             "reading_version": data.spec.sources[0].version,
             "auto": self.auto and asdict(self.auto),
             "read_tokens": data.max_tokens if any(source.is_stream for source in data.spec.sources) else None,
             "data_decisions": data.decisions,
             "trained_on": list(dict.fromkeys([*earlier.get("trained_on", ()), *digests])),
             **({"sampling": sampling} if sampling else {}),
+            **self.first_record,
         }
 
 
@@ -126,44 +128,45 @@ def make_plan(
     """
     stored = saved.info if saved else {}
     recipe, auto = resolve_auto(recipe, hardware, ranks, stored)
-    spec = data_spec(recipe, stored.get("reading_version", 1) if saved else READING_VERSION, auto)
-    model = initial_model(
-        recipe, spec.sources, saved, progress, is_vocab_size_exact=not (auto and auto.vocab_size)
-    )
+    spec = data_spec(recipe, stored.get("reading_version", 1) if saved else READING_VERSION)
+    model = initial_model(recipe, spec.sources, saved, progress)
     check_model(model.config)
 
     if saved:
         hparams = Hyperparameters.from_stored({"dropout": saved.config.dropout} | stored["tuning"])
         train = _resumed_budget(recipe.train, hparams)
-        context, batch_size = hparams.context, hparams.batch_size
+        context = hparams.context
+        max_tokens = _tokens_to_read_again(train, hparams, stored)
     else:
         train = predict_budget(recipe, model.config, hardware, ranks).train
         context = choose_context(recipe, model.config)
         batch_size = choose_batch_size(train, model.config, context)  # provisional, until the data is known
+        max_tokens = _tokens_to_read(train, batch_size * context)
     data = training_data(
         spec,
         model.tokenizer,
         context,
-        max_tokens=_tokens_to_read(train, batch_size * context, stored),
+        max_tokens=max_tokens,
         max_length=None if saved else max_conversation_length(recipe, model.config),
         decisions=stored.get("data_decisions"),
         progress=progress,
     )
     _warn_of_lost_replies(recipe, data)
 
-    pretrained = None
+    pretrained, first_record = None, {}
     if saved:
         identity = identify(recipe, model.config, data.tokenizer, data.digest)
         refuse_changes(recipe, saved, identity, lambda: describe_changes(recipe.out, spec))
-        steps = count_steps(train, batch_size, context, len(data.train), hparams.rehearsal)
+        steps = count_steps(train, hparams.batch_size, context, len(data.train), hparams.rehearsal)
         hparams = _with_steps(recipe, hparams, steps)
+        first_record = {"identity": stored_identity(saved), "tokenizer_request": stored["tokenizer_request"]}
     else:
         if model.weights:
             pretrained = Pretrained.of(model.config, model.weights, model.tokenizer)
         hparams = choose_hyperparameters(
             replace(recipe, train=train), model.config, data.block_size, data, pretrained
         )
-        needed = _tokens_to_read(train, hparams.batch_tokens, stored)
+        needed = _tokens_to_read(train, hparams.batch_tokens)
         if needed != data.max_tokens and any(source.is_stream for source in spec.sources):
             # The data has changed the batch, so read as far as a resume will, and split that afresh.
             kept = {key: value for key, value in data.decisions.items() if key not in ("extents", "quotas")}
@@ -178,7 +181,8 @@ def make_plan(
         if train.batch_tokens not in (None, hparams.batch_tokens):
             log.info("The batch is %d tokens, a whole number of sequences.", hparams.batch_tokens)
     config = replace(model.config, dropout=hparams.dropout)
-    return Plan(recipe, config, data, hparams, auto, model.info, pretrained), model.weights
+    plan = Plan(recipe, config, data, hparams, auto, model.info, pretrained, first_record=first_record)
+    return plan, model.weights
 
 
 def _warn_of_lost_replies(recipe: Recipe, data: TrainingData) -> None:
@@ -198,13 +202,12 @@ def resolve_auto(
     recipe: Recipe, hardware: Hardware, ranks: int, stored: Mapping[str, Any]
 ) -> tuple[Recipe, AutoChoices | None]:
     """A recipe whose preset is "auto" as an ordinary one. `stored` is the info of a run being resumed."""
-    if recipe.preset != AUTO_PRESET:
-        return recipe, None
-    if recipe.train.init_from or (stored and not stored.get("auto")):  # the model is given
+    auto = AutoChoices(**stored["auto"]) if stored.get("auto") else None
+    if recipe.preset != AUTO_PRESET:  # as in the recipe.toml of a run that began with "auto"
+        return recipe, auto
+    if recipe.train.init_from or (stored and not auto):  # the model is given
         return replace(recipe, preset=AUTO_BASE), None
-    if stored:
-        auto = AutoChoices(**stored["auto"])
-    else:
+    if not auto:
         auto = choose_model(
             recipe,
             data_spec(recipe).sources,
@@ -227,7 +230,7 @@ def predict_budget(recipe: Recipe, config: ModelConfig, hardware: Hardware, rank
     return replace(recipe, train=replace(train, tokens=tokens))
 
 
-def data_spec(recipe: Recipe, version: int = READING_VERSION, auto: AutoChoices | None = None) -> DataSpec:
+def data_spec(recipe: Recipe, version: int = READING_VERSION) -> DataSpec:
     section = recipe.data
     if not section.source:
         raise ConfigError(
@@ -240,7 +243,8 @@ def data_spec(recipe: Recipe, version: int = READING_VERSION, auto: AutoChoices 
             location, section.text_field, section.encoding, version, section.exclude, as_pairs=as_pairs
         )
 
-    sample = Sample(auto.data_share, auto.max_data_tokens) if auto and auto.max_data_tokens else None
+    share, tokens = section.sample_share, section.sample_tokens
+    sample = Sample(share, tokens) if share and tokens else None
     return DataSpec.of(
         [replace(source(location), sample=sample) for location in section.source],
         source(section.val_source) if section.val_source else None,
@@ -260,22 +264,36 @@ def _resumed_budget(train: TrainSection, resumed: Hyperparameters) -> TrainSecti
     return replace(train, steps=round(resumed.steps * train.minutes / resumed.minutes))
 
 
-def _tokens_to_read(train: TrainSection, batch_tokens: int, stored: Mapping[str, Any]) -> int | None:
+def _tokens_to_read(train: TrainSection, batch_tokens: int) -> int | None:
     """How far to read a stream. None is to its end."""
-    if train.minutes and stored:  # as far as before, whatever the timing then gave
-        read, minutes = stored["read_tokens"], stored["tuning"]["minutes"]
-        return read and math.ceil(read * (train.minutes / minutes))
     budget = train.tokens or (train.steps or 0) * batch_tokens
     if train.minutes:
         budget *= 2  # in case the device is faster than predicted
     return budget + batch_tokens if budget else None
 
 
+def _tokens_to_read_again(
+    train: TrainSection, resumed: Hyperparameters, stored: Mapping[str, Any]
+) -> int | None:
+    """As far as before, in whichever unit the budget is now given, and further only for more steps."""
+    needed = _tokens_to_read(replace(train, minutes=None), resumed.batch_tokens)
+    read = stored.get("read_tokens", needed)  # version 1 did not record it
+    if read is None or needed is None:
+        return None
+    has_grown = count_steps(train, resumed.batch_size, resumed.context, 0, 0) > resumed.steps
+    return max(read, needed) if has_grown else read
+
+
 def _with_steps(recipe: Recipe, resumed: Hyperparameters, steps: int) -> Hyperparameters:
     if steps < resumed.steps:
         raise different_run(recipe, [f"the budget: {resumed.steps:,} steps before, {steps:,} now"])
-    if steps > resumed.steps:
-        log.warning(
-            "The budget grew from %d to %d steps, so the schedule is recomputed.", resumed.steps, steps
-        )
-    return replace(resumed, steps=steps, minutes=recipe.train.minutes)
+    if steps == resumed.steps:
+        return resumed
+    log.warning(
+        "The budget grew from %d to %d steps, so the schedule is recomputed. The loss may rise at first; "
+        "best.safetensors changes only for a lower one.",
+        resumed.steps,
+        steps,
+    )
+    minutes = recipe.train.minutes or (resumed.minutes and resumed.minutes * steps / resumed.steps)
+    return replace(resumed, steps=steps, minutes=minutes)

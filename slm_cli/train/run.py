@@ -1,10 +1,12 @@
 """Puts a run together: folder, plan, model, optimizer and trainer."""
 
+import logging
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -35,11 +37,14 @@ from slm_cli.train.metrics import Metrics, Row, read_rows
 from slm_cli.train.mirror import main_ranks_folder
 from slm_cli.train.optim import Optimizer
 from slm_cli.train.plan import Plan, make_plan
+from slm_cli.train.resolved import write_recipe
 from slm_cli.train.sample import closing_sample, with_live_samples
 from slm_cli.train.step import TrainStep
 from slm_cli.train.tasks import DirectPreference, LanguageModelling, Task
 from slm_cli.train.timing import fit_to_time
 from slm_cli.train.trainer import Trainer
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -76,7 +81,21 @@ def train(
         if latest and state.step == plan.hparams.steps:
             if world.is_main:
                 folder.repair(latest, has_best=best is not None)
+                if not folder.recipe.exists():
+                    info = latest.info
+                    precision = info.get("precision", hardware.precision)
+                    write_recipe(folder, plan, _as_settings(info["micro_batch"], precision, info["compiled"]))
             return replace(_result(plan, state, read_rows(folder.metrics, state.step)[0]), trained=False)
+
+        has_finished = latest is not None and state.step == latest.info["tuning"]["steps"]
+        if has_finished and not best:  # its weights become the ones to beat
+            state.best_val_loss = state.val_loss
+        if latest and latest.info["ranks"] > world.size:
+            log.warning(
+                "This run last used %d processes, and now has %d. --nproc sets their number.",
+                latest.info["ranks"],
+                world.size,
+            )
 
         plan, baseline = establish_baseline(plan, weights, latest, world, progress)
         execution = choose_execution(plan, hardware, world.size, latest.info if latest else None)
@@ -103,11 +122,15 @@ def train(
         metrics = checkpointer = None
         if world.is_main:
             folder.begin(latest)
+            if latest and has_finished and not best:
+                folder.keep_as_best(latest)
+            settings = _as_settings(train_step.micro_batch_size, hardware.precision, execution.is_compiled)
+            write_recipe(folder, plan, settings)
             baseline = with_base_copy(baseline, plan, weights, folder)
             write_provenance(folder.path, plan.data)
             metrics = stack.enter_context(Metrics(folder.metrics, state.step or -1, recipe.log))
             checkpointer = Checkpointer(
-                folder, plan, baseline, execution.is_compiled, background=world.device.type != "cpu"
+                folder, plan, baseline, settings, background=world.device.type != "cpu"
             )
             stack.callback(checkpointer.wait)
         del weights, latest, best  # their files can now be unmapped
@@ -175,6 +198,10 @@ def make_train_step(
         static_shapes=execution.is_compiled,
         is_flat=execution.is_flat,
     )
+
+
+def _as_settings(micro_batch: int, precision: str, is_compiled: bool) -> dict[str, Any]:
+    return {"micro_batch": micro_batch, "precision": precision, "compile": is_compiled}
 
 
 def _restore(train_step: TrainStep, saved: Checkpoint) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from slm_cli.arch.adapters import count_adapter_parameters
 from slm_cli.arch.tensors import count_parameters
 from slm_cli.numbers import short_duration
-from slm_cli.train.hyperparameters import Hyperparameters, choose_hyperparameters, validation_interval
+from slm_cli.train.hyperparameters import Hyperparameters, choose_hyperparameters, choose_intervals
 from slm_cli.train.plan import Plan
 from slm_cli.train.step import TrainStep
 
@@ -86,11 +86,10 @@ def _with_steps(plan: Plan, steps: int) -> Hyperparameters:
 
 
 def _pause_seconds(plan: Plan, hparams: Hyperparameters, window_seconds: float) -> float:
-    settings = plan.recipe.train
-    interval = validation_interval(settings, hparams.steps)
+    intervals = choose_intervals(plan.recipe.train, hparams.steps)
     windows = sum(min(hparams.eval_sequences, len(part.windows)) for part in plan.data.validation)
-    validations = 1 + math.ceil(hparams.steps / interval) * (2 if hparams.average else 1)
-    saves = math.ceil(hparams.steps / (settings.save_every or interval))
+    validations = 1 + math.ceil(hparams.steps / intervals.eval_every) * (2 if hparams.average else 1)
+    saves = math.ceil(hparams.steps / intervals.save_every)
     rank = hparams.lora_rank
     trained = count_adapter_parameters(plan.config, rank) if rank else count_parameters(plan.config)
     save_seconds = _SAVED_BYTES_PER_PARAMETER * trained / _SAVE_BYTES_PER_SECOND

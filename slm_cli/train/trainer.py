@@ -15,7 +15,7 @@ from slm_cli.errors import SlmError
 from slm_cli.train.averaging import WeightAverage
 from slm_cli.train.callback import Callback
 from slm_cli.train.checkpointing import Best, Checkpointer, TrainState
-from slm_cli.train.hyperparameters import validation_interval
+from slm_cli.train.hyperparameters import choose_intervals
 from slm_cli.train.metrics import Metrics, Row
 from slm_cli.train.plan import Plan
 from slm_cli.train.step import TrainStep
@@ -44,10 +44,9 @@ class Trainer:
         self.hparams, self.world = plan.hparams, train_step.world
         self.callbacks, self.metrics, self.checkpointer = callbacks, metrics, checkpointer
 
-        settings, steps = plan.recipe.train, plan.hparams.steps
-        self.log_every = settings.log_every or min(max(steps // 50, 1), 20)
-        self.eval_every = validation_interval(settings, steps)
-        self.save_every = settings.save_every or self.eval_every
+        self.log_every, self.eval_every, self.save_every = choose_intervals(
+            plan.recipe.train, plan.hparams.steps
+        )
 
         self._pending_losses: list[Tensor] = []  # still on the device
         self._start_time = time.monotonic() - state.elapsed_seconds
@@ -105,8 +104,16 @@ class Trainer:
         }
         if len(spec.sources) > 1 and not spec.val_source:
             losses = {name: part["loss"] for name, part in scores.items()}
-            row["val_loss_by_source"] = {name: losses.get(name) for name in map(str, spec.sources)}
+            by_source = [losses.get(str(source)) for source in spec.sources]
+            row["val_loss_by_source"] = dict(zip(self._source_names(), by_source, strict=True))
         return row
+
+    def _source_names(self) -> list[str]:
+        """Those that the run began with, so that a source keeps its curve under another path."""
+        names = list(map(str, self.plan.data.spec.sources))
+        first_row = self.metrics.rows[0] if self.metrics and self.metrics.rows else {}
+        earlier = list(first_row.get("val_loss_by_source", ()))
+        return earlier if len(earlier) == len(names) else names
 
     def _is_due(self, every: int) -> bool:
         return self.state.step % every == 0 or self.state.step == self.hparams.steps

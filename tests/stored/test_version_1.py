@@ -20,9 +20,12 @@ def here(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.parametrize("recipe", ["{}.toml", "runs/{}"])
 @pytest.mark.parametrize("name", RUNS)
-def test_a_stopped_run_ends_as_it_would_have(here, slm, name):
-    assert "Resuming from step 3" in slm("train", f"{name}.toml", "--device=cpu").err
+def test_a_stopped_run_ends_as_it_would_have(here, slm, name, recipe):
+    assert "Resuming from step 3" in slm("train", recipe.format(name), "--device=cpu").err
+    for again in (f"{name}.toml", f"runs/{name}"):
+        assert "already finished" in slm("train", again, "--device=cpu").err
     expected = [json.loads(line) for line in (here / f"endings/{name}.jsonl").read_text().splitlines()]
     found = rows(here / "runs" / name)
     assert len(found) == len(expected)
@@ -30,6 +33,13 @@ def test_a_stopped_run_ends_as_it_would_have(here, slm, name):
         del unbroken["seconds"]
         unbroken.pop("tokens_per_s", None)
         assert row == pytest.approx(unbroken, rel=2e-5)  # another CPU rounds differently
+
+
+def test_a_folder_alone_needs_to_be_told_only_its_data(here, slm):
+    (here / "folder.toml").unlink()
+    assert "--data SRC" in slm("train", "runs/folder", status=1).err
+    assert "Resuming from step 3" in slm("train", "runs/folder", "--data=data/folder", "--device=cpu").err
+    assert "already finished" in slm("train", "runs/folder", "--device=cpu").err
 
 
 @pytest.mark.parametrize("name", ["base.safetensors", "base.pt"])

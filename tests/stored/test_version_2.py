@@ -16,8 +16,9 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "version-2")
 
 
-def test_a_stopped_fine_tuning_run_ends_as_it_would_have(slm):
-    err = slm("train", "tuned.toml", "--device=cpu").err
+@pytest.mark.parametrize("recipe", ["tuned.toml", "runs/tuned"])
+def test_a_stopped_fine_tuning_run_ends_as_it_would_have(slm, recipe):
+    err = slm("train", recipe, "--device=cpu").err
     assert "Resuming from step 3" in err and "Rehearsal" not in err
     Path("endings/tuned.jsonl").rename("endings/metrics.jsonl")
     assert rows(Path("runs/tuned")) == [pytest.approx(row, rel=2e-5) for row in rows(Path("endings"))]

@@ -34,6 +34,7 @@ def test_a_run_leaves_what_the_manual_says(here, slm):
     assert all(word in shown.err for word in ("tokens/s", "MFU", "ETA", "loss by step"))
     assert "\x1b" not in shown.err
     names = {"best.safetensors", "latest.safetensors", "previous.safetensors", "metrics.jsonl"}
+    names.add("recipe.toml")
     assert {path.name for path in (here / "run").glob("[!.]*")} == names
     written = [json.loads(line) for line in (here / "run/metrics.jsonl").read_text().splitlines()]
     common = {"step", "tokens", "seconds"}
