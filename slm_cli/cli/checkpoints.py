@@ -17,7 +17,7 @@ from slm_cli.cli.options import (
     model_settings,
     parse_assignments,
 )
-from slm_cli.cli.output import notice, print_json, print_table, printable
+from slm_cli.cli.output import notice, print_columns, print_json, print_table, printable
 from slm_cli.errors import SlmError, suggest
 from slm_cli.files import user_path
 from slm_cli.numbers import short_bytes, short_count, short_duration
@@ -174,15 +174,12 @@ def _training_facts(training: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _print_tensors(tensors: list[dict[str, Any]]) -> None:
-    """Plain lines: a table would fold long names, which are there to be searched for."""
     statistics = ("mean", "std", "min", "max")
     rows: list[tuple[str, ...]] = [("tensor", "shape", "dtype", *statistics)]
     for tensor in tensors:
         numbers = ("-" if tensor[name] is None else f"{tensor[name]:.3g}" for name in statistics)
-        rows.append((printable(tensor["name"]), str(tensor["shape"]), tensor["dtype"], *numbers))
-    widths = [min(80, max(map(len, column))) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        rows.append((tensor["name"], str(tensor["shape"]), tensor["dtype"], *numbers))
+    print_columns(rows)
 
 
 @commands.command(epilog="Example: slm convert runs/quickstart model.gguf --dtype q8_0")

@@ -66,6 +66,18 @@ def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), right
     console(stderr=False).print(table)
 
 
+def print_columns(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> None:
+    """Like `print_table`, but a row stays on one line however wide it is, so that it can be searched for."""
+    from rich.cells import cell_len
+
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [min(80, max(map(cell_len, column))) for column in zip(*cells, strict=True)]
+    for row in cells:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        padded = [gaps[at] + cell if at in right else cell + gaps[at] for at, cell in enumerate(row)]
+        print("  ".join(padded).rstrip(), flush=True)
+
+
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
     """A bar for each task on a terminal; a plain line every few seconds otherwise."""

@@ -11,12 +11,13 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.training import train_settings
 from slm_cli.errors import SlmError
 from slm_cli.files import user_path
+from slm_cli.recipe import FREE_SETTINGS, DataSection, Tables
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.metrics import Row, read_rows
 from slm_cli.train.recipe_file import recorded_tables
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RunHistory:
     path: Path
     rows: list[Row]
@@ -25,6 +26,14 @@ class RunHistory:
     """Those that decide what is learnt, by names such as "train.lr"."""
     info: Mapping[str, Any]
     """Of the newest save. Empty before the first."""
+
+    def knows(self, setting: str) -> bool:
+        """False if the folder does not record it. Otherwise, a setting that is absent was not used."""
+        if setting in self.settings:
+            return True
+        if setting.startswith("data."):
+            return "data.source" in self.settings
+        return bool(self.info) and setting != "train.precision"
 
     def curve(self, name: str) -> list[Row]:
         """The rows that have a value such as "loss" or "val_loss"."""
@@ -60,6 +69,10 @@ class RunHistory:
         return self.settings.get("train.steps")
 
     @property
+    def is_finished(self) -> bool:
+        return self.step == self.steps
+
+    @property
     def step(self) -> int:
         return self._latest("step", self.info.get("step", 0))
 
@@ -90,42 +103,48 @@ def read_run(path: str | Path) -> RunHistory:
             f"{path} is not a run folder. Give the folder that slm train wrote, such as runs/tiny."
         )
     save = folder.describe_last_save()
-    settings = recorded_settings(folder, save)
-    if save:  # it says what was really trained, even if the recipe has been edited since
-        config = ModelConfig(**save["config"]).to_dict()
-        settings = {
-            name: value for name, value in settings.items() if name.startswith(("data.", "model.preset"))
-        }
-        settings |= {f"model.{key}": value for key, value in config.items() if key != "vocab_size"}
-        settings |= {
-            "tokenizer.kind": save["tokenizer"]["kind"],
-            "tokenizer.vocab_size": config["vocab_size"],
-        }
-        settings |= {f"train.{key}": value for key, value in train_settings(save["info"]).items()}
-        if "precision" in save["info"]:
-            settings["train.precision"] = save["info"]["precision"]
+    recipe = _recipe_tables(folder, save)
+    tables = _trained_tables(save) if save else recipe
+    settings = _data_settings(recipe) | {
+        f"{section}.{key}": value
+        for section in ("model", "tokenizer", "train")
+        for key, value in tables.get(section, {}).items()
+        if key == "precision" or key not in (*FREE_SETTINGS, "preset")
+    }
     return RunHistory(folder.path, read_rows(folder.metrics)[0], settings, save["info"] if save else {})
-
-
-def recorded_settings(folder: RunFolder, save: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The recipe's settings by their full names, or none if it has been edited past reading."""
-    with suppress(SlmError):
-        tables = recorded_tables(folder, save)
-        return {
-            f"{section}.{key}": value
-            for section in ("model", "tokenizer", "data", "train")
-            for key, value in tables.get(section, {}).items()
-        }
-    return {}
 
 
 def data_settings(checkpoint: Path) -> dict[str, Any]:
     """The [data] of the run whose folder holds `checkpoint`. The file itself holds no paths to data."""
     folder = RunFolder(checkpoint.parent)
-    if checkpoint not in (folder.best, folder.latest, folder.previous) or not folder.holds_run():
+    if checkpoint not in (folder.best, folder.latest, folder.previous):
         return {}
-    settings = recorded_settings(folder, folder.describe_last_save())
-    return {name: value for name, value in settings.items() if name.startswith("data.")}
+    with suppress(SlmError):  # the save of a newer slm
+        return _data_settings(_recipe_tables(folder, folder.describe_last_save()))
+    return {}
+
+
+def _recipe_tables(folder: RunFolder, save: Mapping[str, Any] | None) -> Tables:
+    """Empty if the recipe has been edited past reading."""
+    with suppress(SlmError):
+        return recorded_tables(folder, save)
+    return {}
+
+
+def _trained_tables(save: Mapping[str, Any]) -> Tables:
+    """A save says what was really trained, even if the recipe has been edited since."""
+    model, info = ModelConfig(**save["config"]).to_dict(), save["info"]
+    tokenizer = {"kind": save["tokenizer"]["kind"], "vocab_size": model.pop("vocab_size")}
+    precision = {"precision": info["precision"]} if "precision" in info else {}
+    return {"model": model, "tokenizer": tokenizer, "train": train_settings(info) | precision}
+
+
+def _data_settings(recipe: Tables) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    table = recipe.get("data", {})
+    if isinstance(table.get("source"), str):
+        table = table | {"source": [table["source"]]}
+    return {f"data.{key}": value for key, value in table.items() if value != getattr(DataSection, key, None)}
 
 
 def _is_number(value: object) -> bool:
