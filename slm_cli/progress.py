@@ -13,6 +13,10 @@ def silent(task: str, done: int, total: int | None) -> None:
     """The `Progress` for when nobody is watching."""
 
 
+def describe_progress(task: str, done: int, total: int | None) -> str:
+    return f"{task}: {done / total:.0%}" if total else f"{task}: {done:,}"
+
+
 def progress_lines(write: Callable[[str], None]) -> Progress:
     """The `Progress` that writes a line every few seconds, and none for a short job."""
     due = time.monotonic() + _SECONDS_PER_LINE
@@ -21,6 +25,6 @@ def progress_lines(write: Callable[[str], None]) -> Progress:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + _SECONDS_PER_LINE
-            write(f"{task}: {done / total:.0%}" if total else f"{task}: {done:,}")
+            write(describe_progress(task, done, total))
 
     return update

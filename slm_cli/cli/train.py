@@ -58,22 +58,19 @@ def train(
 ) -> None:
     """Train a model from a recipe. The same command resumes it."""
     started = time.time()
-    from slm_cli.train.recipe_file import open_recipe
+    from slm_cli.train.recipe_file import open_recipe, option_assignments
 
-    shortcuts: list[tuple[str, str, str | list[str] | None]] = [
-        ("data", "source", data or None),
-        ("data", "exclude", exclude or None),
-        ("data", "text_field", text_field),
-        ("data", "encoding", encoding),
-        ("tokenizer", "path", tokenizer),
-        ("train", "minutes", minutes),
-        ("train", "out", out),
-        ("train", "init_from", init_from),
-        ("train", "base", base),
-    ]
-    given = [(section, key, value) for section, key, value in shortcuts if value is not None]
-    if any(not value or not all(value) for _, _, value in given):  # as an unset shell variable gives
-        raise UsageError("An option was given an empty value.")
+    given = option_assignments(
+        data=data or None,
+        exclude=exclude or None,
+        text_field=text_field,
+        encoding=encoding,
+        tokenizer=tokenizer,
+        minutes=minutes,
+        out=out,
+        init_from=init_from,
+        base=base,
+    )
     loaded = open_recipe(recipe, [*parse_assignments(settings), *given])
     if dry_run:
         _show_dry_run(loaded, device, nproc)

@@ -42,6 +42,10 @@ class Completion:
     prompt_logprobs: list[float] | None = None  # of each prompt token but the first
     prompt_top_logprobs: list[TopLogprobs] | None = None
 
+    def __repr__(self) -> str:
+        """Without the lists of ids, which would fill a notebook's cell."""
+        return f"<Completion {self.text!r}: {len(self.token_ids):,} tokens, {self.finish_reason}>"
+
 
 class Event(NamedTuple):
     """What one step added to a request. Its last event has either a completion or an error."""

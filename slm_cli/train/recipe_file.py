@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, UsageError
 from slm_cli.files import user_path
 from slm_cli.recipe import (
     FREE_SETTINGS,
@@ -38,6 +38,25 @@ _PATH_SETTINGS = (
     ("train", "init_from"),
     ("train", "base"),
 )
+_OPTIONS = {
+    "data": ("data", "source"),
+    "exclude": ("data", "exclude"),
+    "text_field": ("data", "text_field"),
+    "encoding": ("data", "encoding"),
+    "tokenizer": ("tokenizer", "path"),
+    "minutes": ("train", "minutes"),
+    "out": ("train", "out"),
+    "init_from": ("train", "init_from"),
+    "base": ("train", "base"),
+}
+
+
+def option_assignments(**options: object) -> list[Assignment]:
+    """The settings that the options of `slm train` and `fit` stand for. None means not given."""
+    for name, value in options.items():
+        if value == "" or (isinstance(value, list) and "" in value):  # as an unset shell variable gives
+            raise UsageError(f"The option {name.replace('_', '-')} was given an empty value.")
+    return [(*_OPTIONS[name], value) for name, value in options.items() if value is not None]
 
 
 def open_recipe(name: str | Path, assignments: Iterable[Assignment] = ()) -> Recipe:
