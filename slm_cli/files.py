@@ -92,6 +92,11 @@ def atomic(path: Path) -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def is_draft(path: Path) -> bool:
+    """Whether `path` is a folder in which `atomic` is writing, or was when it was killed."""
+    return path.name.startswith(_PARTIAL)
+
+
 def clear_abandoned_drafts(folder: Path) -> None:
     """Remove the drafts in `folder` whose writers are gone, whatever file they were writing.
 

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup, TyperOption
 
 from slm_cli import __version__
-from slm_cli.cli import chat, checkpoints, compare, data, evaluate, generate, serve, train
+from slm_cli.cli import cache, chat, checkpoints, compare, data, evaluate, generate, serve, train
 from slm_cli.cli.output import notice, show_notices
 from slm_cli.cli.streams import flush_or_discard, prepare_streams
 from slm_cli.errors import SlmError, UsageError, is_out_of_memory
@@ -33,7 +33,7 @@ class _Commands(TyperGroup):
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (train, compare, generate, chat, serve, evaluate, checkpoints, data):
+for group in (train, compare, generate, chat, serve, evaluate, checkpoints, data, cache):
     app.add_typer(group.commands)
 
 

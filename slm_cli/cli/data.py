@@ -8,8 +8,8 @@ import typer
 from slm_cli.cli.options import Encoding, Json, TextField, TokenizerName
 from slm_cli.cli.output import notice, print_json, printable, progress_bar
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.files import atomic, cache_dir, user_path
-from slm_cli.numbers import parse_count
+from slm_cli.files import atomic, user_path
+from slm_cli.numbers import parse_count, short_bytes
 
 if TYPE_CHECKING:
     from slm_cli.data.sources import Source
@@ -27,7 +27,8 @@ Src = Annotated[
     str,
     typer.Argument(
         metavar="SRC",
-        help="A text, JSONL, CSV or Parquet file, a folder or glob of them, or hf:NAME[:CONFIG].",
+        help="A text, JSONL, CSV or Parquet file, a folder or quoted glob of them, or a hub dataset as "
+        "hf:NAME[@REVISION][:CONFIG[:SPLIT]][:data_dir=DIR][:data_files=GLOB].",
     ),
 ]
 
@@ -36,7 +37,7 @@ Src = Annotated[
 def prepare(
     src: Src,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where to write. [default: the cache]")
+        Path | None, typer.Option(metavar="DIR", help="The folder for the tokens. [default: the cache]")
     ] = None,
     tokenizer: TokenizerName = None,
     max_tokens: Annotated[
@@ -47,7 +48,12 @@ def prepare(
     encoding: Encoding = "utf-8",
     as_json: Json = False,
 ) -> None:
-    """Tokenise data ahead of training. The default vocabulary is GPT-2's."""
+    """Turn text into tokens ahead of training.
+
+    `slm train` does this by itself. Use this command to check how data is read, or to download it before a
+    job starts. The default tokenizer is GPT-2's. A download that was stopped goes on from where it was.
+    """
+    from slm_cli.data.cache import data_folder
     from slm_cli.data.documents import REMARKS
     from slm_cli.data.prepare import prepare
     from slm_cli.data.sources import Source
@@ -61,7 +67,7 @@ def prepare(
             if source.is_stream:  # fetching less of it again would help nobody
                 notice(f"The cache holds more than {limit:,} tokens of {source}. For so many, add --out.")
             else:
-                out = cache_dir() / "data" / f"{corpus.digest}-{limit}"
+                out = data_folder(f"{corpus.digest}-{limit}")
                 corpus = prepare(source, vocabulary, out=out, max_tokens=limit, progress=progress)
     folder = str(out or corpus.folder or source)
     if not as_json:
@@ -79,6 +85,7 @@ def prepare(
             "left_out": {reason: list(map(str, paths)) for reason, paths in corpus.left_out.items()},
             "chat": corpus.is_chat,
             "complete": corpus.is_complete,
+            "commit": corpus.commit,
             "dtype": corpus.shards[0].dtype.name,
             "digest": corpus.digest,
             "tokenizer": {"kind": vocabulary.kind, "size": vocabulary.size, "digest": vocabulary.digest},
@@ -89,24 +96,33 @@ def prepare(
 @commands.command(epilog="Example: slm train-tokenizer corpus/ --vocab-size 8k --out tokenizer.model")
 def train_tokenizer(
     src: Src,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write.")] = Path("tokenizer.model"),
-    vocab_size: Annotated[str, typer.Option(metavar="N", help="The number of pieces.")] = "32000",
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file for the vocabulary.")] = Path(
+        "tokenizer.model"
+    ),
+    vocab_size: Annotated[
+        str, typer.Option(metavar="N", help="How many tokens the vocabulary has, such as 8k.")
+    ] = "32000",
     exclude: Exclude = None,
     text_field: TextField = "text",
     encoding: Encoding = "utf-8",
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Train a lossless SentencePiece BPE vocabulary."""
+    """Train a vocabulary on your text.
+
+    It is SentencePiece BPE, and decodes any text exactly. A part of the text is held out, to report how
+    many bytes a token stands for: the more, the more text fits a model's context.
+    """
     from slm_cli.data.listing import describe_left_out
     from slm_cli.data.sources import Source
-    from slm_cli.data.vocabulary import train_tokenizer
+    from slm_cli.data.vocabulary import train_and_measure
 
     size, out = count_option("--vocab-size", vocab_size), user_path(out)
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder. Name a file, such as {out / 'tokenizer.model'}.")
     source = Source(src, text_field, encoding, exclude=tuple(exclude or ()))
     with progress_bar() as progress:
-        tokenizer = train_tokenizer([source], size, progress)
+        tokenizer, held_out = train_and_measure(source, size, progress)
     unread = source.left_out | ({"validation": source.validation.files} if source.validation else {})
     if unread:
         notice(f"In {source}: {'; '.join(describe_left_out(unread))}.")
@@ -116,7 +132,24 @@ def train_tokenizer(
         raise SlmError(f"{out} exists, and models may depend on it. Choose another --out, or add --force.")
     with atomic(out) as draft:
         draft.write_bytes(model)
-    print(printable(f"{out}: {tokenizer.size:,} pieces"))
+    bytes_per_token = held_out.bytes / held_out.tokens if held_out.tokens else None
+    if as_json:
+        print_json(
+            {
+                "out": str(out),
+                "vocab_size": tokenizer.size,
+                "bytes_per_token": bytes_per_token,
+                "held_out_bytes": held_out.bytes,
+                "held_out_tokens": held_out.tokens,
+                "digest": tokenizer.digest,
+            }
+        )
+    elif bytes_per_token:
+        measured = f"{bytes_per_token:.2f} bytes per token on {short_bytes(held_out.bytes)} of held-out text"
+        print(printable(f"{out}: {tokenizer.size:,} pieces, {measured}"))
+    else:
+        print(printable(f"{out}: {tokenizer.size:,} pieces"))
+        notice(f"{source} has too little distinct text to hold any out, so bytes per token are not measured.")
 
 
 def _tokenizer(name: str | None, source: "Source") -> "Tokenizer":

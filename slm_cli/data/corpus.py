@@ -8,7 +8,8 @@ targets.bin     with ends.bin: a byte for each id, 1 where the loss counts it
 firsts.bin      with ends.bin: a byte for each sequence, 0 where it continues the conversation before it
 validation/     the source's own validation files, as another such folder
 
-Version 1 has neither of the last two, and no BOS before its documents.
+Version 1 has neither of the last two, and no BOS before its documents. The folder of a hub dataset has a
+bookmark in its manifest, and its arrays may be longer than the manifest says: see download.py.
 """
 
 import json
@@ -27,7 +28,9 @@ from numpy.typing import DTypeLike, NDArray
 from slm_cli.data.documents import REMARKS
 from slm_cli.data.listing import MANIFEST, describe_left_out
 from slm_cli.data.sources import hash_files
+from slm_cli.data.streams import Position, Size
 from slm_cli.errors import SlmError
+from slm_cli.files import atomic
 from slm_cli.numbers import short_count
 from slm_cli.text.tokenizer import Ids, Tokenizer
 from slm_cli.text.vocabularies import restore_tokenizer
@@ -53,6 +56,17 @@ class Framing(NamedTuple):
         return cls(tokenizer.document_start, tokenizer.document_separator)
 
 
+class Bookmark(NamedTuple):
+    """Where the download of a hub dataset goes on. The order of the fields is the stored format."""
+
+    commit: str
+    stream_size: Size | None
+    position: Position
+    sizes: dict[str, int]
+    """The bytes in each array at `position`."""
+    counts: dict[str, int]
+
+
 @dataclass(frozen=True, eq=False)
 class Corpus:
     """One run of ids: framed documents, or sequences side by side."""
@@ -73,6 +87,7 @@ class Corpus:
     """The source's own validation files."""
     left_out: Mapping[str, list[Path]] = field(default_factory=dict)
     """The source's files that were not read, by the keys of `listing.REASONS`."""
+    bookmark: Bookmark | None = None
 
     def __len__(self) -> int:
         return self._offsets[-1]
@@ -113,6 +128,11 @@ class Corpus:
         """For each sequence, which conversation or line it comes from."""
         assert self.ends is not None
         return np.arange(len(self.ends)) if self.firsts is None else np.cumsum(self.firsts) - 1
+
+    @property
+    def commit(self) -> str | None:
+        """Of a hub dataset, unless it was downloaded before slm recorded that."""
+        return self.bookmark.commit if self.bookmark else None
 
     @property
     def has_sequences(self) -> bool:
@@ -178,8 +198,8 @@ def id_type(tokenizer: Tokenizer) -> np.dtype[Any]:
     return np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
 
 
-def map_array(path: Path, dtype: DTypeLike, offset: int = 0) -> NDArray[Any]:
-    return np.asarray(np.memmap(path, dtype, "r", offset))  # a plain array slices much faster
+def map_array(path: Path, dtype: DTypeLike, offset: int = 0, count: int | None = None) -> NDArray[Any]:
+    return np.asarray(np.memmap(path, dtype, "r", offset, count))  # a plain array slices much faster
 
 
 def write_manifest(folder: Path, tokenizer: Tokenizer, **facts: Any) -> None:
@@ -193,44 +213,49 @@ def write_manifest(folder: Path, tokenizer: Tokenizer, **facts: Any) -> None:
         "digest": hash_files(arrays),
         "has_validation": (folder / VALIDATION).exists(),
     }
-    (folder / VOCABULARY).write_bytes(tokenizer.data)
-    (folder / MANIFEST).write_text(json.dumps(manifest | facts, indent=1))
+    contents = {VOCABULARY: tokenizer.data, MANIFEST: json.dumps(manifest | facts, indent=1).encode()}
+    for name, content in contents.items():
+        with atomic(folder / name) as draft:  # a download replaces them while others read
+            draft.write_bytes(content)
 
 
 def open_folder(folder: Path, *, verify: bool = False) -> Prepared:
     """`verify` reads all of it."""
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     arrays = [folder / name for name in ARRAYS if name in manifest.sizes]
     for path in (*arrays, folder / VOCABULARY):
         if not path.exists():
             raise _damaged(folder, f"{path.name} is missing")
-        if path in arrays and not 0 < path.stat().st_size == manifest.sizes[path.name]:
+    for path in arrays:
+        size, expected = path.stat().st_size, manifest.sizes[path.name]
+        if not 0 < expected <= size or (size > expected and not manifest.bookmark):
             raise _damaged(folder, f"{path.name} has changed size")
-    if verify and hash_files(arrays) != manifest.digest:
+    if verify and hash_files(arrays, sizes=manifest.sizes) != manifest.digest:
         raise _damaged(folder, "its ids do not match their digest")
     tokenizer = restore_tokenizer(manifest.tokenizer, (folder / VOCABULARY).read_bytes())
 
-    def array(name: str, dtype: DTypeLike) -> NDArray[Any] | None:
-        return map_array(folder / name, dtype) if name in manifest.sizes else None
+    def array(name: str, dtype: DTypeLike) -> NDArray[Any]:
+        return map_array(folder / name, dtype, count=manifest.sizes[name] // np.dtype(dtype).itemsize)
 
     corpus = Corpus(
-        [map_array(folder / TOKENS, id_type(tokenizer))],
+        [array(TOKENS, id_type(tokenizer))],
         tokenizer,
         manifest.digest,
         manifest.counts,
         is_complete=manifest.is_complete,
         is_chat=manifest.is_chat,
-        ends=array(ENDS, "<i8"),
-        targets=array(TARGETS, np.bool_),
-        firsts=array(FIRSTS, np.bool_),
+        ends=array(ENDS, "<i8") if ENDS in manifest.sizes else None,
+        targets=array(TARGETS, np.bool_) if TARGETS in manifest.sizes else None,
+        firsts=array(FIRSTS, np.bool_) if FIRSTS in manifest.sizes else None,
         folder=folder,
         held_out=open_folder(folder / VALIDATION, verify=verify).corpus if manifest.has_validation else None,
+        bookmark=manifest.bookmark,
     )
     framing = Framing(*manifest.framing) if manifest.framing else Framing.of(tokenizer, version=1)
     return Prepared(corpus, manifest.version, manifest.key, framing, manifest.max_tokens)
 
 
-class _Manifest(msgspec.Struct):
+class Manifest(msgspec.Struct):
     """slm-data.json. Version 1 lacks the fields that have defaults."""
 
     version: int
@@ -244,20 +269,23 @@ class _Manifest(msgspec.Struct):
     has_validation: bool = False
     framing: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     max_tokens: int | None = None
+    source: str = ""
+    dtype: str = "uint16"
+    bookmark: Bookmark | None = None
 
 
 class _Versioned(msgspec.Struct):
     version: int
 
 
-def _read_manifest(folder: Path) -> _Manifest:
+def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
         if msgspec.convert(fields, _Versioned).version > FORMAT_VERSION:
             raise SlmError(
                 f"{folder} was prepared by a newer slm. Upgrade slm-cli, or prepare the data again."
             )
-        return msgspec.convert(fields, _Manifest)
+        return msgspec.convert(fields, Manifest)
     except (FileNotFoundError, NotADirectoryError, ValueError, msgspec.ValidationError) as error:
         raise _damaged(folder, f"{MANIFEST}: {error}") from error
 

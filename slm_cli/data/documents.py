@@ -59,10 +59,11 @@ class Reader:
         name, unit = (self._file.path, self._file.unit) if self._file else (self.source, "row")
         return f"{name}, {unit} {self._number}" if self._number else str(name)
 
-    def read(self) -> Generator[Document | Chat, None, None]:
+    def read(self, rows: Iterable[tuple[int, Row]] | None = None) -> Generator[Document | Chat, None, None]:
+        """The whole source or, of a stream, only these numbered `rows`."""
         try:
             if self.source.is_stream:
-                yield from self._from_rows(stream_rows(str(self.source), self._columns))
+                yield from self._from_rows(rows or stream_rows(str(self.source), self.choose_columns))
             for path in self.source.files:
                 self._file, self._number = self.source.open(path), 0
                 yield from self._from_file(self._file)
@@ -101,7 +102,7 @@ class Reader:
             case "csv":
                 return self._from_rows(self._csv_rows(file))
             case "parquet":
-                return self._from_rows(parquet_rows(file, self._columns))
+                return self._from_rows(parquet_rows(file, self.choose_columns))
             case "text":
                 return self._from_text(file.blocks())
 
@@ -121,7 +122,7 @@ class Reader:
             else:
                 yield from self._from_text([value])
 
-    def _columns(self, names: list[str]) -> list[str]:
+    def choose_columns(self, names: list[str]) -> list[str]:
         return self.rows.columns(names)
 
     def _from_text(self, blocks: Iterable[str]) -> Iterator[Document]:

@@ -1,14 +1,15 @@
 """Documents to the arrays of a prepared folder, on all cores and in bounded memory."""
 
+import io
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import BinaryIO, TypeVar, cast
 
 import numpy as np
 
@@ -46,37 +47,51 @@ def write_arrays(
     folder: Path, reader: Reader, tokenizer: Tokenizer, max_tokens: int | None, progress: Progress
 ) -> bool:
     """Fill `folder` and `reader.counts`. Returns whether the source was read to its end."""
-    writer = _ArrayWriter(folder, reader, tokenizer, max_tokens, progress)
-    with closing(reader.read()) as rest:
-        first = next(rest, None)
-        if first is None:
-            return True
-        records = chain([first], rest)
-        if reader.source.as_pairs and not reader.is_chat:
-            raise _not_a_pair(reader)
-        if reader.is_chat:
-            is_complete = writer.write_sequences(
-                _conversations(cast(Iterable[Chat], records), reader, tokenizer)
-            )
-        elif tokenizer.kind == "words":
-            is_complete = writer.write_sequences(_lines(cast(Iterable[Document], records), reader, tokenizer))
-        else:
-            is_complete = writer.write_text(cast(Iterable[Document], records))
+    is_complete = ArrayWriter(folder, reader, tokenizer, max_tokens, progress).write(reader.read())
     reader.rows.report_unread(reader.source)
     return is_complete
 
 
 @dataclass
-class _ArrayWriter:
-    """Each `write_` method returns False if it stopped at `max_tokens`."""
-
+class ArrayWriter:
     folder: Path
     reader: Reader
     tokenizer: Tokenizer
     max_tokens: int | None
     progress: Progress
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The bytes written to each array, which is where the next `write` goes on."""
 
-    def write_text(self, documents: Iterable[Document]) -> bool:
+    def write(self, records: Generator[Document | Chat, None, None]) -> bool:
+        """Add what the reader gives. Returns False if that stopped at `max_tokens`."""
+        reader, tokenizer = self.reader, self.tokenizer
+        with closing(records):
+            first = next(records, None)
+            if first is None:
+                return True
+            if reader.source.as_pairs and not reader.is_chat:
+                raise _not_a_pair(reader)
+            if reader.is_chat:
+                chats = cast(Iterable[Chat], chain([first], records))
+                return self._write_sequences(_conversations(chats, reader, tokenizer))
+            documents = cast(Iterable[Document], chain([first], records))
+            if tokenizer.kind == "words":
+                return self._write_sequences(_lines(documents, reader, tokenizer))
+            return self._write_text(documents)
+
+    def tokens_in(self, sizes: Mapping[str, int]) -> int:
+        return sizes.get(TOKENS, 0) // id_type(self.tokenizer).itemsize
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[BinaryIO]:
+        """Without truncating: a process that trains may have mapped bytes that are written again."""
+        (self.folder / name).touch()
+        with (self.folder / name).open("r+b") as file:
+            file.seek(self.sizes.get(name, 0))
+            yield file
+            self.sizes[name] = file.tell()
+
+    def _write_text(self, documents: Iterable[Document]) -> bool:
         """One run of ids: the start of a document, then the documents with separators between them."""
         tokenizer, counts, dtype = self.tokenizer, self.reader.counts, id_type(self.tokenizer)
         start, separator = tokenizer.document_start, tokenizer.document_separator
@@ -96,11 +111,11 @@ class _ArrayWriter:
             return np.concatenate(parts, dtype=dtype, casting="unsafe"), count
 
         tokenizer.encode_joined([""])  # loads the library once, not in each thread
-        written = 0
+        written = self.tokens_in(self.sizes)
         results = _in_parallel(encode, _jobs(documents, tokenizer))
-        with (self.folder / TOKENS).open("wb") as file, closing(results):
-            for index, (ids, count) in enumerate(results):
-                if index == 0:
+        with self._open(TOKENS) as file, closing(results):
+            for ids, count in results:
+                if not counts["documents"]:
                     ids = np.concatenate([np.array(start, dtype), ids[len(separator) :]])
                 counts["documents"] += count
                 if self.max_tokens is not None and written + len(ids) > self.max_tokens:
@@ -113,19 +128,17 @@ class _ArrayWriter:
                 self._report(written)
         return True
 
-    def write_sequences(self, items: Iterable[Sequences]) -> bool:
+    def _write_sequences(self, items: Iterable[Sequences]) -> bool:
         """Conversations or lines, each whole. A stream is cut only between groups."""
         source, counts, dtype = self.reader.source, self.reader.counts, id_type(self.tokenizer)
         group = SEQUENCE_GROUP if source.is_stream else 1
-        written = 0
+        written = self.tokens_in(self.sizes)
         with ExitStack() as stack:
-            tokens, ends, targets, firsts = (
-                stack.enter_context((self.folder / name).open("wb"))
-                for name in (TOKENS, ENDS, TARGETS, FIRSTS)
+            tokens, ends, targets = (
+                stack.enter_context(self._open(name)) for name in (TOKENS, ENDS, TARGETS)
             )
-            if source.version == 1:  # which had no such file, and its digest must not change
-                stack.callback((self.folder / FIRSTS).unlink)
-                stack.callback(firsts.close)
+            # Version 1 had no such file, and its digest must not change.
+            firsts = io.BytesIO() if source.version == 1 else stack.enter_context(self._open(FIRSTS))
             for sequences in items:
                 is_full = self.max_tokens is not None and written >= self.max_tokens
                 if is_full and counts["documents"] % group == 0:
@@ -142,7 +155,9 @@ class _ArrayWriter:
         return True
 
     def _report(self, written: int) -> None:
-        if self.max_tokens or self.reader.source.is_stream:
+        if self.reader.source.is_stream:
+            self.progress("Downloading and tokenising", written, self.max_tokens)
+        elif self.max_tokens:
             self.progress("Tokenising", written, self.max_tokens)
         else:
             self.progress("Tokenising", self.reader.position, self.reader.source.size)
@@ -199,7 +214,7 @@ def _conversations(chats: Iterable[Chat], reader: Reader, tokenizer: Tokenizer) 
     encode = (
         partial(version1.encode_conversation, tokenizer) if reader.source.version == 1 else encoder.sequences
     )
-    message_fields = set(_STANDARD_MESSAGE_FIELDS)
+    message_fields, shortened_before = set(_STANDARD_MESSAGE_FIELDS), reader.counts["shortened"]
     for chat in chats:
         try:
             sequences = encode(chat)
@@ -217,7 +232,7 @@ def _conversations(chats: Iterable[Chat], reader: Reader, tokenizer: Tokenizer) 
         if len(sequences) > 1:
             reader.counts["several_sequences"] += 1
         if encoder.shortened:
-            reader.counts["shortened"] = encoder.shortened
+            reader.counts["shortened"] = shortened_before + encoder.shortened
         if sequences:
             yield sequences
         else:

@@ -1,5 +1,6 @@
 """Puts the fields of a row together as one conversation."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ from slm_cli.text.chat import Chat, Message, shared_prefix
 
 _MAY_SPELL_MESSAGES = ("prompt", "completion", *FIELDS["chosen"], *FIELDS["rejected"])
 """Text in these may be messages as JSON. In the other fields, text is always text."""
+_MAY_HOLD_OBJECTS = ("output", "completion", "response", "target")
+"""An object in these is a reply in JSON. One in `answer` is mostly a record about the answer."""
+_MESSAGE_KEYS = ("content", "from", "tool_calls", "function_call")
 _PYTHON_MESSAGES = re.compile(r"\[\{'(role|content|from)': ")  # what pandas writes into a CSV
 _HH_TURN = re.compile(r"\n\n(Human|Assistant): ?")  # Anthropic's HH-RLHF writes a conversation as one text
 
@@ -219,6 +223,11 @@ def preference_text(fields: RowFields) -> str:
 def _replies(value: Any, field: str) -> list[Message]:
     if type(value) in (int, float):  # the answer to a sum
         value = str(value)
+    elif isinstance(value, dict) and field in _MAY_HOLD_OBJECTS and value.keys().isdisjoint(_MESSAGE_KEYS):
+        try:
+            value = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        except (TypeError, ValueError) as error:  # a date or bytes from Parquet
+            raise BadRow(f"{field} cannot be written as JSON ({error}). Store the reply as text.") from None
     return _as_messages(value, field) or [{"role": "assistant", "content": read_text(value, field).strip()}]
 
 

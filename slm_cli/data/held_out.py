@@ -6,6 +6,7 @@ order, and every copy of a unit has the same hash, so copies stay on one side.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,31 @@ class Wanted(NamedTuple):
     """Draw only from so many first tokens. The draw is then the same when more of a stream is read."""
 
 
+class TrainingFilter:
+    """Takes the banned passages out of a stream, which it may be given a little more of each time."""
+
+    def __init__(self, chunker: Chunker, by_line: bool, banned: Hashes) -> None:
+        self._chunker, self._by_line, self._banned = chunker, by_line, banned
+        self._kept: list[tuple[int, int]] = []
+        self._last_bounds = [0]  # of the last two passages that were cut
+        self._inside_document = False
+
+    def apply(self, corpus: Corpus, is_final: bool = True) -> Corpus:
+        """What trains of `corpus`. Unless that is final, as much of it as no later token can change."""
+        blocks = self._chunker.blocks(corpus, self._by_line, self._last_bounds[-1], self._inside_document)
+        for passages, inside_document in blocks:
+            if passages.bounds[-1] == len(corpus) and not is_final:
+                break
+            for start, stop in passages.ranges(~np.isin(passages.hashes, self._banned)):
+                if self._kept and self._kept[-1][1] == start:
+                    start, _ = self._kept.pop()
+                self._kept.append((start, stop))
+            self._last_bounds = [*self._last_bounds, *passages.bounds[1:][-3:].tolist()][-3:]
+            self._inside_document = inside_document
+        end = len(corpus) if is_final and corpus.is_complete else self._last_bounds[0]  # see `without_end`
+        return corpus.select((start, min(stop, end)) for start, stop in self._kept if start < end)
+
+
 class TextSplit(NamedTuple):
     train: list[Corpus]
     held_out: list[Corpus | None]
@@ -37,6 +63,8 @@ class TextSplit(NamedTuple):
     """The tokens that left each corpus because they repeat something held out."""
     is_disjoint: bool
     """False if the validation text that was given mostly repeats lines of the training text."""
+    new_filter: Callable[[], TrainingFilter] | None = None
+    """Applies this split to more of a stream. None if nothing is held out."""
 
 
 class SequenceSplit(NamedTuple):
@@ -54,14 +82,14 @@ def split_texts(corpora: Sequence[Corpus], wanted: Sequence[Wanted], given: Sequ
     chunker = Chunker(corpora[0], _passage_length(min(sizes)))
     samples = [_head(corpus, each.extent) for corpus, each in zip(corpora, wanted, strict=True)]
 
-    cut = chunker.passages
-    split, banned = _draw_texts(cut, samples, wanted, given)
+    by_line = False
+    split, banned = _draw_texts(chunker.passages, samples, wanted, given)
     if sum(map(len, samples)) <= _MAX_TOKENS_COMPARED_BY_LINE:
         trained_lines = np.concatenate([chunker.lines(corpus).hashes for corpus in split.train])
         is_disjoint = not _mostly_repeats(chunker, given, trained_lines)
         if is_disjoint and _mostly_repeats(chunker, list(filter(None, split.held_out)), trained_lines):
-            cut = chunker.lines  # each line is an example of its own, and examples recur
-            split, banned = _draw_texts(cut, samples, wanted, given)
+            by_line = True  # each line is an example of its own, and examples recur
+            split, banned = _draw_texts(chunker.lines, samples, wanted, given)
         elif is_disjoint and given:
             for index, sample in enumerate(samples):
                 if split.copies[index] and sample.is_complete:
@@ -69,11 +97,11 @@ def split_texts(corpora: Sequence[Corpus], wanted: Sequence[Wanted], given: Sequ
                     split.copies[index] += len(split.train[index]) - len(train)
                     split.train[index] = train
         split = split._replace(is_disjoint=is_disjoint)
+    new_filter = partial(TrainingFilter, chunker, by_line, banned)
     for index, (corpus, sample) in enumerate(zip(corpora, samples, strict=True)):
         if len(corpus) > len(sample):
-            passages = _whole_passages(cut, corpus)
-            split.train[index] = corpus.select(passages.ranges(~np.isin(passages.hashes, banned)))
-    return split
+            split.train[index] = new_filter().apply(corpus)
+    return split._replace(new_filter=new_filter)
 
 
 def _draw_texts(

@@ -4,6 +4,7 @@ Where a passage starts depends only on the text there, not on its place in the c
 text is cut into the same passages with the same hashes, whatever its file is called.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -61,9 +62,13 @@ class Chunker:
         """Each line as a passage of its own."""
         return self._cut(corpus, by_line=True)
 
-    def _cut(self, corpus: Corpus, by_line: bool) -> Passages:
-        all_starts, all_hashes = [], []
-        offset, inside_document = 0, False
+    def blocks(
+        self, corpus: Corpus, by_line: bool, offset: int = 0, inside_document: bool = False
+    ) -> Iterator[tuple[Passages, bool]]:
+        """The passages from `offset` on, a block at a time, and whether the next starts inside a document.
+
+        Only the last block depends on where the corpus ends.
+        """
         while offset < len(corpus):
             ids = corpus.read(offset, offset + BLOCK_TOKENS)
             starts, hashes, opens_document = self._cut_block(ids, inside_document, by_line)
@@ -72,11 +77,13 @@ class Chunker:
                 kept = max(len(starts) - 2, 1)
                 used, inside_document = int(starts[kept]), not opens_document[kept]
                 starts, hashes = starts[:kept], hashes[:kept]
-            all_starts.append(offset + starts)
-            all_hashes.append(hashes)
+            yield Passages(offset + np.append(starts, used), hashes), inside_document
             offset += used
-        bounds = np.concatenate([*all_starts, [len(corpus)]]).astype(np.int64)
-        return Passages(bounds, np.concatenate([np.empty(0, np.uint64), *all_hashes]))
+
+    def _cut(self, corpus: Corpus, by_line: bool) -> Passages:
+        blocks = [passages for passages, _ in self.blocks(corpus, by_line)]
+        bounds = np.concatenate([*(block.bounds[:-1] for block in blocks), [len(corpus)]]).astype(np.int64)
+        return Passages(bounds, np.concatenate([np.empty(0, np.uint64), *(block.hashes for block in blocks)]))
 
     def _cut_block(
         self, ids: Ids, inside_document: bool, by_line: bool

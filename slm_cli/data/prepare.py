@@ -9,16 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from slm_cli.data.cache import only_writer
+from slm_cli.data.cache import data_folder, make_once, mark_in_use
 from slm_cli.data.conversations import chat_tokenizer, template_of
 from slm_cli.data.corpus import (
-    ARRAYS,
-    BLOCK_TOKENS,
     FORMAT_VERSION,
-    TARGETS,
     TOKENS,
     VALIDATION,
-    VOCABULARY,
     Corpus,
     Framing,
     Prepared,
@@ -26,23 +22,19 @@ from slm_cli.data.corpus import (
     open_folder,
     write_manifest,
 )
-from slm_cli.data.documents import REMARKS, open_reader
+from slm_cli.data.documents import open_reader
+from slm_cli.data.download import download, find_download
 from slm_cli.data.encoding import write_arrays
-from slm_cli.data.listing import MANIFEST
+from slm_cli.data.folders import check_not_empty, finish_folder, has_enough, holds_prepared_data
 from slm_cli.data.sources import Source, hash_values
 from slm_cli.data.token_files import copy_token_files, open_token_files, token_files_tokenizer
 from slm_cli.data.version1.cache import cache_key as version1_key
 from slm_cli.errors import SlmError, UsageError
-from slm_cli.files import atomic, cache_dir, user_path
+from slm_cli.files import atomic, user_path
 from slm_cli.progress import Progress, silent
 from slm_cli.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-
-MAX_UNKNOWN_SHARE = 0.05
-"""A model predicts the unknown token easily, so with more of it the loss no longer measures the text."""
-
-_OWN_FILES = {MANIFEST, VOCABULARY, VALIDATION, *ARRAYS, ".DS_Store"}
 
 
 def prepare(
@@ -66,18 +58,35 @@ def prepare(
     if source.is_token_files and not out:
         return replace(open_token_files(source, tokenizer, progress), left_out=source.left_out)
 
-    key = _key(source, tokenizer, progress)
-    folder = user_path(out).resolve() if out else cache_dir() / "data" / key
-    write = partial(
-        _write, key=key, source=source, tokenizer=tokenizer, max_tokens=max_tokens, progress=progress
-    )
-    prepared = _made_once(folder, key, max_tokens, write)
+    if out:
+        key, folder = _key(source, tokenizer, progress), user_path(out).resolve()
+    else:
+        folder = cache_folder(source, tokenizer, progress)
+        key = folder.name
+    if source.is_stream:
+        make = partial(download, folder, key, source, tokenizer, max_tokens, progress)
+    else:
+        write = partial(
+            _write, key=key, source=source, tokenizer=tokenizer, max_tokens=max_tokens, progress=progress
+        )
+        make = partial(_write_atomically, folder, write)
+    prepared = made_once(folder, key, max_tokens, make)
     if out and max_tokens and len(prepared.corpus) > max_tokens and prepared.max_tokens != max_tokens:
         raise SlmError(
             f"{out} already holds {len(prepared.corpus):,} tokens of this data, more than --max-tokens "
             f"{max_tokens:,}. Use them as they are, or choose another --out."
         )
     return replace(_bind(prepared.corpus, tokenizer), left_out=source.left_out)
+
+
+def cache_folder(source: Source, tokenizer: Tokenizer, progress: Progress = silent) -> Path:
+    """A hub dataset goes by its name, unless a run needs another commit than the one cached under it."""
+    folder = data_folder(_key(source, tokenizer, progress))
+    if source.commit:
+        cached = find_download(folder, folder.name)
+        if not cached or cached.commit != source.commit:
+            return data_folder(hash_values(folder.name, source.commit))
+    return folder
 
 
 def prepared_tokenizer(source: Source) -> Tokenizer | None:
@@ -136,38 +145,26 @@ def _key(source: Source, tokenizer: Tokenizer, progress: Progress) -> str:
     return hash_values(FORMAT_VERSION, source.version, content, settings)
 
 
-def _made_once(folder: Path, key: str, max_tokens: int | None, write: Callable[[Path], None]) -> Prepared:
-    """What `folder` holds, after `write` has made it if it held something else or too little."""
+def made_once(folder: Path, key: str, max_tokens: int | None, make: Callable[[], None]) -> Prepared:
+    """What `folder` holds, after `make` has been called if it held something else or too little."""
 
     def reusable() -> Prepared | None:
         with suppress(SlmError):
-            found = open_folder(folder, verify=True)
-            is_enough = found.corpus.is_complete or (max_tokens and len(found.corpus) >= max_tokens)
-            if found.key == key and is_enough:
-                return found
+            found = open_folder(folder)
+            if found.key == key and has_enough(found.corpus, max_tokens):
+                return open_folder(folder, verify=True)
         return None
 
-    if found := reusable():
-        return found
-    with only_writer(folder):
-        if found := reusable():  # another rank has just written it
-            return found
-        is_replaced = _holds_prepared_data(folder)
-        with atomic(folder) as draft:
-            write(draft)
-            if is_replaced:  # moved, not deleted file by file, so that a kill leaves no half of a folder
-                folder.rename(draft.with_name(draft.name + ".old"))
-        return open_folder(folder)
+    mark_in_use(folder)
+    return make_once(folder, reusable, make) or open_folder(folder)
 
 
-def _holds_prepared_data(folder: Path) -> bool:
-    """False for an empty or absent folder. Anything else in the way is refused."""
-    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-    if (folder / VALIDATION).is_dir():
-        names |= {path.name for path in (folder / VALIDATION).iterdir()}
-    if folder.is_file() or (names and not (MANIFEST in names and names <= _OWN_FILES)):
-        raise SlmError(f"{folder} holds files that slm prepare did not write. Choose a new or empty folder.")
-    return bool(names)
+def _write_atomically(folder: Path, write: Callable[[Path], None]) -> None:
+    is_replaced = holds_prepared_data(folder)
+    with atomic(folder) as draft:
+        write(draft)
+        if is_replaced:  # moved, not deleted file by file, so that a kill leaves no half of a folder
+            folder.rename(draft.with_name(draft.name + ".old"))
 
 
 def _write(
@@ -183,59 +180,19 @@ def _write(
     else:
         is_complete = write_arrays(folder, reader, tokenizer, max_tokens, progress)
     source.check_unchanged()
-    if not any(path.is_file() and path.stat().st_size for path in folder.iterdir()):
-        name = source.files[0] if len(source.files) == 1 else source
-        skipped = [words.format(reader.counts[key]) for key, words in REMARKS.items() if reader.counts[key]]
-        causes = f" ({'; '.join(skipped)})" if skipped else ""
-        raise SlmError(f"{name} holds nothing to learn from: found 0 tokens{causes}. Give other data.")
+    check_not_empty(folder, reader)
     if validation and open_folder(folder / VALIDATION).corpus.is_chat != bool(reader.is_chat):
         raise SlmError(
             f"Only one of {source.files[0]} and {validation.files[0]} holds conversations. Give two of a "
             f"kind, or leave the validation files out with {source.exclude_options(validation.files)}."
         )
-    if source.version > 1 and (unknown := _count_unknown(folder, source, tokenizer)):
-        reader.counts["unknown"] = unknown
-    if reader.is_chat:
-        tokenizer = tokenizer.with_settings(chat_template=template_of(tokenizer))
-    write_manifest(
-        folder,
-        tokenizer,
-        source=str(source),
-        key=key,
-        framing=Framing.of(tokenizer, source.version),
-        max_tokens=max_tokens,
-        is_chat=bool(reader.is_chat),
-        is_complete=is_complete,
-        counts=dict(reader.counts),
+    finish_folder(
+        folder, reader, tokenizer, reader.counts, key=key, max_tokens=max_tokens, is_complete=is_complete
     )
 
 
-def _count_unknown(folder: Path, source: Source, tokenizer: Tokenizer) -> int:
-    """How often the vocabulary had no token for the text. Too often is refused, in all or in replies."""
-    if tokenizer.unk_id in (None, tokenizer.eos_id, tokenizer.bos_id):
-        return 0
-    unknown = total = unknown_in_replies = total_in_replies = 0
-    with (folder / TOKENS).open("rb") as file:
-        while len(ids := np.fromfile(file, id_type(tokenizer), BLOCK_TOKENS)):
-            is_unknown = ids == tokenizer.unk_id
-            if (folder / TARGETS).exists():
-                is_reply = np.fromfile(folder / TARGETS, np.bool_, len(ids), offset=total)
-                unknown_in_replies += int(np.count_nonzero(is_unknown & is_reply))
-                total_in_replies += int(np.count_nonzero(is_reply))
-            unknown += int(np.count_nonzero(is_unknown))
-            total += len(ids)
-    shares = {"tokens": unknown / total, "replies' tokens": unknown_in_replies / max(total_in_replies, 1)}
-    for what, share in shares.items():
-        if share > MAX_UNKNOWN_SHARE:
-            raise SlmError(
-                f"The vocabulary {tokenizer} cannot spell the text of {source}: {share:.0%} of its {what} "
-                "are the unknown token, <unk>. Use a model or a --tokenizer that covers this script; "
-                "bytes, gpt2 and those of slm train-tokenizer cover all."
-            )
-    return unknown
-
-
 def _open_prepared(source: Source, tokenizer: Tokenizer) -> Corpus:
+    mark_in_use(source.path)
     prepared = open_folder(source.path, verify=True)
     corpus = _bind(prepared.corpus, tokenizer)
     if source.version == 1:
@@ -250,7 +207,8 @@ def _open_prepared(source: Source, tokenizer: Tokenizer) -> Corpus:
         return corpus
     key = hash_values(FORMAT_VERSION, prepared.key, corpus.digest, Framing.of(tokenizer))
     write = partial(_write_reframed, key=key, corpus=corpus, old=prepared.framing)
-    return _bind(_made_once(cache_dir() / "data" / key, key, None, write).corpus, tokenizer)
+    folder = data_folder(key)
+    return _bind(made_once(folder, key, None, partial(_write_atomically, folder, write)).corpus, tokenizer)
 
 
 def _write_reframed(folder: Path, key: str, corpus: Corpus, old: Framing) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from slm_cli.data.cache import note_run
 from slm_cli.data.corpus import Corpus
 from slm_cli.data.sources import Sample, Source
 from slm_cli.data.training import DataSpec, TrainingData, training_data
@@ -42,6 +43,9 @@ def write_provenance(run_folder: Path, data: TrainingData) -> None:
     }
     with atomic(run_folder / FILE_NAME) as draft:
         draft.write_text(json.dumps(record))
+    for corpus in data.corpora:
+        if corpus.folder:
+            note_run(corpus.folder, run_folder)
 
 
 def describe_changes(run_folder: Path, spec: DataSpec) -> list[str]:

@@ -2,8 +2,9 @@
 
 import glob
 import os
+import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
@@ -23,6 +24,7 @@ from slm_cli.data.listing import (
     list_files,
 )
 from slm_cli.data.rows import InputFile, check_encoding, ending
+from slm_cli.data.streams import Address
 from slm_cli.data.version1 import listing as version1
 from slm_cli.errors import SlmError, UsageError, suggest
 from slm_cli.files import shipped, user_path
@@ -54,7 +56,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """A file, folder or glob, `hf:NAME[:CONFIG[:SPLIT]]`, or `sample:python|chat|minigpt`."""
+    """A file, folder or glob, a hub dataset (`streams.Address`), or `sample:python|chat|minigpt`."""
 
     location: str
     text_field: str = "text"
@@ -68,11 +70,15 @@ class Source:
     sample: Sample | None = None
     as_pairs: bool = False
     """Whether each row is a preference pair, to be read as two sequences: chosen, then rejected."""
+    commit: str | None = None
+    """For a hub dataset: the commit that a run began with, and must go on with."""
 
     def __post_init__(self) -> None:
         if not str(self).strip():
             raise UsageError("The data source is empty. Give a file, a folder or hf:NAME.")
         check_encoding(self.encoding)
+        if self.is_stream:
+            Address.parse(str(self))
 
     def __str__(self) -> str:
         return str(self.location)
@@ -82,12 +88,9 @@ class Source:
         return str(self).startswith("hf:")
 
     @property
-    def stream_split(self) -> tuple[str, str, str] | None:
-        """The name, configuration and split of a hub dataset, with the defaults filled in."""
-        if not self.is_stream:
-            return None
-        name, config, split, *_ = [*str(self).removeprefix("hf:").split(":"), "", ""]
-        return name.lower(), config or "default", split or "train"
+    def address(self) -> Address | None:
+        """For a hub dataset, the parts of its name."""
+        return Address.parse(str(self)) if self.is_stream else None
 
     @property
     def is_local(self) -> bool:
@@ -244,12 +247,17 @@ def hash_values(*values: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(values).encode())
 
 
-def hash_files(paths: list[Path], progress: Progress = silent, total: int | None = None) -> str:
-    """One digest for the contents of all of `paths`, in order."""
+def hash_files(
+    paths: list[Path],
+    progress: Progress = silent,
+    total: int | None = None,
+    sizes: Mapping[str, int] | None = None,
+) -> str:
+    """One digest for the contents of all of `paths`, in order. `sizes` limits each to its first bytes."""
     digest, done = xxhash.xxh3_128(), 0
     for path in paths:
         size = 0
-        for block in _blocks(path):
+        for block in _blocks(path, sizes[path.name] if sizes else sys.maxsize):
             digest.update(block)
             size += len(block)
             progress("Checking the data", done + size, total)
@@ -270,10 +278,11 @@ def _file_state(file: InputFile, progress: Progress, done: int, total: int) -> F
     return FileState(digest.hexdigest(), is_ascii, status.st_size, _stamp(status))
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
+def _blocks(path: Path, remaining: int = sys.maxsize) -> Iterator[bytes]:
     try:
         with path.open("rb", buffering=0) as file:
-            while block := file.read(_BLOCK_BYTES):
+            while block := file.read(min(_BLOCK_BYTES, remaining)):
+                remaining -= len(block)
                 yield block
     except OSError as error:
         raise SlmError(f"Cannot read {path} ({error.strerror}). Check its permissions.") from error

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from slm_cli.data.corpus import Corpus
 from slm_cli.data.encoding import SEQUENCE_GROUP
+from slm_cli.data.folders import has_enough
+from slm_cli.data.growing import GrowingWindows, can_grow, start_tokens
 from slm_cli.data.held_out import Wanted, split_sequences, split_texts
 from slm_cli.data.parts import (
     MAX_HELD_OUT_SEQUENCES,
@@ -65,12 +68,26 @@ class DataSpec:
             val_source = val_source.for_scoring
             reserved = frozenset(path.resolve() for path in val_source.files)
             sources = [replace(source, reserved=reserved) for source in sources]
-            if val_source.stream_split and val_source.stream_split in (each.stream_split for each in sources):
+            address = val_source.address
+            if address and any(each.address and each.address.has_same_rows(address) for each in sources):
                 raise SlmError(
                     f"data.val_source names the split of {val_source} that the run trains on. Name another, "
                     "as in hf:NAME:CONFIG:validation, or remove the setting to hold out a part."
                 )
         return cls(tuple(sources), val_source, **settings)
+
+
+Commits = dict[str, str | None]
+"""The commit of each hub dataset. It is None if the tokens were cached before slm recorded that."""
+
+
+class Limit(NamedTuple):
+    """How far a run reads a source, in tokens."""
+
+    needed: int | None
+    """None is to its end."""
+    start: int | None
+    """With so many the run may start, if it need not wait for all."""
 
 
 class Validation(NamedTuple):
@@ -93,7 +110,11 @@ class TrainingData:
     tokenizer: Tokenizer
     """For conversations, with the chat template that was used."""
     is_chat: bool
-    summary: str
+    summaries: list[str]
+    """What each source holds, and how it was split."""
+    parts: list[Part]
+    shares: list[float]
+    """Each source's share of the tokens that train."""
     spec: DataSpec
     corpora: list[Corpus]
     """Each source's tokens, before the split."""
@@ -105,6 +126,21 @@ class TrainingData:
     max_tokens: int | None
     decisions: dict[str, Any]
     """What was settled from the first budget. A resume passes it back, and so keeps its split and mixture."""
+
+    def epochs_by_source(self, draws: int) -> list[float]:
+        """How often a run that draws so many windows goes through each source."""
+        counts = self.train.draws_by_part(draws) if isinstance(self.train, Mixture) else [draws]
+        return [count / len(part.train) for count, part in zip(counts, self.parts, strict=True)]
+
+    def describe(self, draws: int) -> str:
+        """A line for each source, for a run that draws so many windows."""
+        if len(self.parts) == 1:
+            return self.summaries[0]
+        lines = zip(self.spec.sources, self.shares, self.epochs_by_source(draws), self.summaries, strict=True)
+        return "\n".join(
+            f"{source}, {share:.0%} of the run, {epochs:,.{3 if epochs < 1 else 1}f} epochs: {summary}"
+            for source, share, epochs, summary in lines
+        )
 
 
 def training_data(
@@ -122,18 +158,17 @@ def training_data(
     With `max_length`, conversations stay whole up to that length, and if there is nothing else, their
     lengths decide the block size.
     """
-    decisions = dict(decisions or {})
-    budgets = [max_tokens and math.ceil(max_tokens * share) for share in _most_shares(spec)]
-    # How far a stream is read must not depend on the block size that it then decides.
-    requested_block_size = decisions.get("requested_block_size", block_size)
-    needed = [
-        _tokens_to_read(*pair, requested_block_size) for pair in zip(spec.sources, budgets, strict=True)
-    ]
+    decisions = _own_decisions(spec, decisions)
+    limits = reading_limits(spec, block_size, max_tokens, decisions)
+    needed = [limit.needed for limit in limits]
+    commits = decisions.get("commits", {})
     corpora = [
-        prepare(source, tokenizer, max_tokens=tokens, progress=progress)
-        for source, tokens in zip(spec.sources, needed, strict=True)
+        _read(_pinned(source, commits), tokenizer, limit, progress)
+        for source, limit in zip(spec.sources, limits, strict=True)
     ]
-    given = _given_validation(spec, corpora, tokenizer, progress)
+    given = _given_validation(spec, corpora, commits, tokenizer, progress)
+    if commits := _record_commits([*spec.sources, spec.val_source], [*corpora, given], commits):
+        decisions["commits"] = commits
     if spec.sources[0].version == 1 and len(corpora) == 1:
         source, corpus, given = spec.sources[0], corpora[0], given or corpora[0].held_out
         parts = [version1.split(source, corpus, spec.val_source, given, spec.val_fraction, block_size)]
@@ -141,13 +176,15 @@ def training_data(
     else:
         # The cache may hold more of a stream than this budget needs, which must make no difference.
         corpora = [_as_if_read_to(*pair) for pair in zip(corpora, needed, strict=True)]
-        decisions.setdefault("extents", [None if corpus.is_complete else len(corpus) for corpus in corpora])
+        decisions.setdefault(
+            "extents", list(map(partial(_extent, block_size), spec.sources, corpora, needed))
+        )
         if max_length:
             decisions |= {"max_length": max_length, "requested_block_size": block_size}
             if all(corpus.is_chat for corpus in corpora):
                 block_size = min(_fitted_block_size(corpora, spec.sources[0].as_pairs), max_length)
         packing = Packing(block_size, decisions.get("max_length", block_size), spec.sources[0].as_pairs)
-        is_disjoint, parts = _split(spec, corpora, given, packing, decisions["extents"])
+        is_disjoint, parts = _split(spec, corpora, given, packing, decisions["extents"], needed)
 
     if len(parts) == 1:
         train, shares = parts[0].train, [1.0]
@@ -165,7 +202,9 @@ def training_data(
         digest=_digest(spec, corpora, parts, tokenizer, block_size),
         tokenizer=(chat_corpus or corpora[0]).tokenizer,
         is_chat=chat_corpus is not None,
-        summary=_summary(spec, corpora, parts, shares, is_disjoint),
+        summaries=_summaries(spec, corpora, parts, is_disjoint),
+        parts=parts,
+        shares=shares,
         spec=spec,
         corpora=corpora,
         block_size=block_size,
@@ -182,6 +221,30 @@ def _fitted_block_size(corpora: list[Corpus], as_pairs: bool) -> int:
     ends = [corpus.ends[step - 1 :: step] for corpus in corpora if corpus.ends is not None]
     usual = np.percentile(np.concatenate([np.diff(each, prepend=0) for each in ends]), 90)
     return max(2 ** math.ceil(math.log2(usual)), 1 if as_pairs else _LEAST_FITTED_BLOCK)
+
+
+def _own_decisions(spec: DataSpec, decisions: dict[str, Any] | None) -> dict[str, Any]:
+    """A copy. Those for another number of sources are another run's, as the digest will show."""
+    is_own = decisions and len(decisions.get("extents", spec.sources)) == len(spec.sources)
+    return dict(decisions) if decisions and is_own else {}
+
+
+def reading_limits(
+    spec: DataSpec, block_size: int, max_tokens: int | None, decisions: dict[str, Any] | None = None
+) -> list[Limit]:
+    decisions = _own_decisions(spec, decisions)
+    # A run waits for all its data if shares follow the sources' sizes, or validation samples what trains.
+    has_shares = len(spec.sources) == 1 or bool(spec.weights) or "quotas" in decisions
+    holds_out = spec.val_source is not None or spec.val_fraction != 0
+    extents = decisions.get("extents", [start_tokens(block_size)] * len(spec.sources))
+    # How far a stream is read must not depend on the block size that it then decides.
+    requested_block_size = decisions.get("requested_block_size", block_size)
+    limits = []
+    for source, share, extent in zip(spec.sources, _most_shares(spec), extents, strict=True):
+        needed = _tokens_to_read(source, max_tokens and math.ceil(max_tokens * share), requested_block_size)
+        may_start = source.is_stream and source.version > 1 and has_shares and holds_out
+        limits.append(Limit(needed, extent if may_start and needed and extent and extent < needed else None))
+    return limits
 
 
 def _most_shares(spec: DataSpec) -> list[float]:
@@ -201,19 +264,52 @@ def _tokens_to_read(source: Source, budget: int | None, block_size: int) -> int 
     return (math.ceil(budget / group) + spare_groups) * group + 1
 
 
+def _read(source: Source, tokenizer: Tokenizer, limit: Limit, progress: Progress) -> Corpus:
+    """The tokens needed, or only the start if the rest can arrive while the run trains."""
+    if limit.needed and limit.start:
+        corpus = prepare(source, tokenizer, max_tokens=limit.start, progress=progress)
+        if has_enough(corpus, limit.needed) or can_grow(corpus, limit.needed):
+            return corpus
+    return prepare(source, tokenizer, max_tokens=limit.needed, progress=progress)
+
+
+def _pinned(source: Source, commits: Commits) -> Source:
+    return replace(source, commit=commits.get(str(source))) if source.is_stream else source
+
+
+def _record_commits(sources: list[Source | None], corpora: list[Corpus | None], before: Commits) -> Commits:
+    """Two revisions may begin alike, so the run's digest cannot tell them apart."""
+    pairs = zip(sources, corpora, strict=True)
+    now = {str(source): corpus.commit for source, corpus in pairs if source and source.is_stream and corpus}
+    for name, commit in now.items():
+        if before and name not in before and commit not in before.values():
+            raise SlmError(
+                f"This run began on {' and '.join(before)}, and {name} is another dataset or revision. "
+                "Undo the change to resume it, or choose another --out."
+            )
+    return now
+
+
+def _extent(block_size: int, source: Source, corpus: Corpus, needed: int | None) -> int | None:
+    """How far into a source its held-out sample reaches. None is to its end."""
+    if source.is_stream and needed and not corpus.has_sequences and len(corpus) > start_tokens(block_size):
+        return start_tokens(block_size)
+    return None if corpus.is_complete else len(corpus)
+
+
 def _as_if_read_to(corpus: Corpus, tokens: int | None) -> Corpus:
     """Without a limit, a corpus is used whole, even if it was prepared only in part."""
     return replace(corpus, is_complete=True) if tokens is None else corpus.head(tokens, SEQUENCE_GROUP)
 
 
 def _given_validation(
-    spec: DataSpec, corpora: list[Corpus], tokenizer: Tokenizer, progress: Progress
+    spec: DataSpec, corpora: list[Corpus], commits: Commits, tokenizer: Tokenizer, progress: Progress
 ) -> Corpus | None:
     source = spec.val_source
     if source is None:
         return None
     tokens = MAX_HELD_OUT_TOKENS if source.is_stream else None
-    corpus = prepare(source, tokenizer, max_tokens=tokens, progress=progress)
+    corpus = prepare(_pinned(source, commits), tokenizer, max_tokens=tokens, progress=progress)
     corpus = corpus.held_out or corpus
     if all(corpus.is_chat != other.is_chat for other in corpora):
         raise SlmError(f"Only one of {spec.sources[0]} and {source} holds conversations. Give two of a kind.")
@@ -221,7 +317,12 @@ def _given_validation(
 
 
 def _split(
-    spec: DataSpec, corpora: list[Corpus], given: Corpus | None, packing: Packing, extents: list[int | None]
+    spec: DataSpec,
+    corpora: list[Corpus],
+    given: Corpus | None,
+    packing: Packing,
+    extents: list[int | None],
+    needed: list[int | None],
 ) -> tuple[bool, list[Part]]:
     """Whether the validation data is unlike the training data, and each source's windows."""
     block_size = packing.block_size
@@ -250,7 +351,12 @@ def _split(
             for index, train, held_out, copies in zip(members, *texts[:3], strict=True):
                 source, held_out = spec.sources[index], named[index] or held_out
                 least = block_size + 1 if len(corpora) == 1 else 2
-                parts[index] = text_part(source, corpora[index], train, held_out, copies, block_size, least)
+                corpus, tokens = corpora[index], needed[index]
+                parts[index] = text_part(source, corpus, train, held_out, copies, block_size, least)
+                if source.is_stream and tokens and not has_enough(corpus, tokens):
+                    text = texts.new_filter() if texts.new_filter else None
+                    windows = GrowingWindows(source, corpus, tokens, text, block_size)
+                    parts[index] = parts[index]._replace(train=windows)
     return is_disjoint, [parts[index] for index in range(len(corpora))]
 
 
@@ -322,14 +428,16 @@ def _first_draws(windows: Windows) -> str:
     return hash_values(windows.take(windows.shuffled(0, 0, min(len(windows), 16))).inputs.tolist())
 
 
-def _summary(
-    spec: DataSpec, corpora: list[Corpus], parts: list[Part], shares: list[float], is_disjoint: bool
-) -> str:
-    """A line for each source."""
+def _summaries(spec: DataSpec, corpora: list[Corpus], parts: list[Part], is_disjoint: bool) -> list[str]:
     validates_on_training = not any(part.val for part in parts)
     lines = []
-    for source, corpus, part, share in zip(spec.sources, corpora, parts, shares, strict=True):
-        remarks = [corpus.summary, *part.remarks]
+    for corpus, part in zip(corpora, parts, strict=True):
+        remarks = [
+            corpus.summary + (f", at commit {corpus.commit[:7]}" if corpus.commit else ""),
+            *part.remarks,
+        ]
+        if isinstance(part.train, GrowingWindows):
+            remarks.append(f"the download goes on to {short_count(part.train.tokens)} while the run trains")
         if spec.val_source and corpus.held_out:
             remarks.append("its own validation files are left out")
         if spec.val_fraction is not None and (spec.val_source or corpus.held_out):
@@ -341,6 +449,5 @@ def _summary(
             remarks.append(f"{short_count(part.val.tokens)} tokens {role}")
         elif validates_on_training:
             remarks.append("validating on the training data")
-        prefix = f"{source}, {share:.0%} of the run: " if len(parts) > 1 else ""
-        lines.append(prefix + "; ".join(remarks))
-    return "\n".join(lines)
+        lines.append("; ".join(remarks))
+    return lines

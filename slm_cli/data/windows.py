@@ -1,10 +1,11 @@
 """A corpus as numbered windows of the context's length, and the order in which a run draws them."""
 
+import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from math import isqrt
+from math import ceil, isqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,12 @@ class Windows(ABC):
     @abstractmethod
     def take(self, indices: Iterable[int]) -> Batch: ...
 
+    def wait_for(self, draws: int, stop: threading.Event) -> None:  # noqa: B027
+        """Return once the first `draws` can be read without waiting for a download, or `stop` is set."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop any download."""
+
     def spread(self, most: int) -> Int64s:
         """Up to `most` windows, evenly spaced."""
         count = min(most, len(self))
@@ -76,7 +83,7 @@ class TextWindows(Windows):
         self.tokens = stop - start - 1
 
     def __len__(self) -> int:
-        return -(-self.tokens // self._block_size)
+        return ceil(self.tokens / self._block_size)
 
     def take(self, indices: Iterable[int]) -> Batch:
         starts = [self._start + int(index) * self._block_size for index in indices]
@@ -135,6 +142,22 @@ class Mixture(Windows):
 
     def __len__(self) -> int:
         return self._offsets[-1]
+
+    def draws_by_part(self, draws: int) -> list[int]:
+        """How many of the first `draws` each source gives."""
+        counts, remaining_quota = [], sum(self._quotas)
+        for quota in self._quotas:
+            counts.append(draws * quota // remaining_quota)
+            draws, remaining_quota = draws - counts[-1], remaining_quota - quota
+        return counts
+
+    def wait_for(self, draws: int, stop: threading.Event) -> None:
+        for part, count in zip(self._parts, self.draws_by_part(draws), strict=True):
+            part.wait_for(count, stop)
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
 
     def shuffled(self, seed: int, start: int, count: int) -> Int64s:
         """Each source in turn takes its share of the draws that are left, spaced as in Bresenham's line."""

@@ -28,6 +28,7 @@ class RunEstimate:
     memory: int
     seconds: float | None
     peak_tokens_per_s: float  # at an MFU of 1
+    download: str = ""  # in a dry run, what each hub dataset will take in disk and time
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,14 @@
 
 import logging
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 from slm_cli.arch.config import ModelConfig
+from slm_cli.data.forecast import forecast
 from slm_cli.data.prefix_tree import build_tree, documents_by_row, split_groups
+from slm_cli.data.sources import READING_VERSION
+from slm_cli.errors import SlmError
 from slm_cli.model.device import pick_device
 from slm_cli.numbers import short_count, short_duration
 from slm_cli.progress import Progress
@@ -18,7 +22,7 @@ from slm_cli.train.finetuning import Pretrained
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.hyperparameters import Hyperparameters, choose_context, choose_hyperparameters
 from slm_cli.train.initial import initial_model, planned_vocab_size
-from slm_cli.train.plan import Plan, data_spec, make_plan, predict_budget, resolve_auto
+from slm_cli.train.plan import Plan, data_spec, make_plan, predict_budget, resolve_auto, tokens_to_read
 from slm_cli.train.speed import tokens_per_second
 
 log = logging.getLogger(__name__)
@@ -27,24 +31,35 @@ _LONG_RUN_SECONDS = 86_400
 
 
 def dry_run(recipe: Recipe, device: str, ranks: int, progress: Progress) -> RunEstimate:
-    """Local text is prepared, and so is ready for the real run. A hub dataset is left unread."""
+    """Local text is prepared, and so is ready for the real run. A hub dataset is only sampled."""
     hardware = hw.find_hardware(pick_device(device), recipe.train.precision)
     saved = RunFolder(recipe.out).last_save()
     if not any(location.startswith("hf:") for location in recipe.data.source):
         plan, _ = make_plan(recipe, hardware, ranks, saved, progress)
         return estimate_plan(plan, hw.for_model(hardware, plan.config, recipe.train.precision), ranks)
     recipe, auto = resolve_auto(recipe, hardware, ranks, saved.info if saved else {})
-    pretrained = None
+    pretrained = tokenizer = None
     if saved or recipe.train.init_from:
         model = initial_model(recipe, data_spec(recipe).sources, saved, progress)
-        config = model.config
+        config, tokenizer = model.config, model.tokenizer
         if model.weights and recipe.train.init_from:
             pretrained = Pretrained.of(config, model.weights, model.tokenizer)
     else:
         config = recipe.model_config(planned_vocab_size(recipe))
+        if recipe.tokenizer.path or recipe.tokenizer.implied_kind != "sentencepiece":
+            with suppress(SlmError):  # GPT-2's needs the hub
+                tokenizer = initial_model(recipe, data_spec(recipe).sources, None, progress).tokenizer
     hardware = hw.for_model(hardware, config, recipe.train.precision)
     estimate = estimate_recipe(recipe, config, hardware, ranks, pretrained)
-    return replace(estimate, reason=auto.reason if auto else None)
+    hparams, stored = estimate.hparams, saved.info if saved else {}
+    download = forecast(
+        data_spec(recipe, stored.get("reading_version", 1) if saved else READING_VERSION),
+        tokenizer,
+        hparams.context,
+        tokens_to_read(predict_budget(recipe, config, hardware, ranks).train, hparams.batch_tokens),
+        stored.get("data_decisions", {}),
+    )
+    return replace(estimate, reason=auto.reason if auto else None, download=download)
 
 
 def warn_if_long(run: RunEstimate) -> None:
@@ -72,7 +87,7 @@ def estimate_plan(
         seconds=estimate.seconds and estimate.seconds * (1 if plan.hparams.minutes else work),
         peak_tokens_per_s=estimate.peak_tokens_per_s / work,
         tokenizer=plan.data.tokenizer.kind,
-        data=plan.data.summary,
+        data=plan.data.describe(round(plan.epochs * len(plan.data.train))),
         is_held_out=plan.data.is_held_out,
         epochs=plan.epochs,
         reason=plan.auto.reason if plan.auto else None,

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -66,6 +67,10 @@ class Plan:
         """The batch of step 1, 2, ... over all devices. It depends on nothing else but the seed."""
         windows, size = self._windows, self.hparams.batch_size
         return windows.take(windows.shuffled(self.hparams.seed, (step - 1) * size, size))
+
+    def wait_for_batches(self, step: int, stop: threading.Event) -> None:
+        """Return once the batches up to `step` have been downloaded, or `stop` is set."""
+        self._windows.wait_for(min(step, self.hparams.steps) * self.hparams.batch_size, stop)
 
     def validation_batches(self, part: Validation) -> Iterator[Batch]:
         """The same windows every time, spread evenly over the held-out data."""
@@ -141,7 +146,7 @@ def make_plan(
         train = predict_budget(recipe, model.config, hardware, ranks).train
         context = choose_context(recipe, model.config)
         batch_size = choose_batch_size(train, model.config, context)  # provisional, until the data is known
-        max_tokens = _tokens_to_read(train, batch_size * context)
+        max_tokens = tokens_to_read(train, batch_size * context)
     data = training_data(
         spec,
         model.tokenizer,
@@ -166,7 +171,7 @@ def make_plan(
         hparams = choose_hyperparameters(
             replace(recipe, train=train), model.config, data.block_size, data, pretrained
         )
-        needed = _tokens_to_read(train, hparams.batch_tokens)
+        needed = tokens_to_read(train, hparams.batch_tokens)
         if needed != data.max_tokens and any(source.is_stream for source in spec.sources):
             # The data has changed the batch, so read as far as a resume will, and split that afresh.
             kept = {key: value for key, value in data.decisions.items() if key not in ("extents", "quotas")}
@@ -264,7 +269,7 @@ def _resumed_budget(train: TrainSection, resumed: Hyperparameters) -> TrainSecti
     return replace(train, steps=round(resumed.steps * train.minutes / resumed.minutes))
 
 
-def _tokens_to_read(train: TrainSection, batch_tokens: int) -> int | None:
+def tokens_to_read(train: TrainSection, batch_tokens: int) -> int | None:
     """How far to read a stream. None is to its end."""
     budget = train.tokens or (train.steps or 0) * batch_tokens
     if train.minutes:
@@ -276,7 +281,7 @@ def _tokens_to_read_again(
     train: TrainSection, resumed: Hyperparameters, stored: Mapping[str, Any]
 ) -> int | None:
     """As far as before, in whichever unit the budget is now given, and further only for more steps."""
-    needed = _tokens_to_read(replace(train, minutes=None), resumed.batch_tokens)
+    needed = tokens_to_read(replace(train, minutes=None), resumed.batch_tokens)
     read = stored.get("read_tokens", needed)  # version 1 did not record it
     if read is None or needed is None:
         return None

@@ -42,7 +42,7 @@ from slm_cli.train.sample import closing_sample, with_live_samples
 from slm_cli.train.step import TrainStep
 from slm_cli.train.tasks import DirectPreference, LanguageModelling, Task
 from slm_cli.train.timing import fit_to_time
-from slm_cli.train.trainer import Trainer
+from slm_cli.train.trainer import PREFETCHED_STEPS, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +110,9 @@ def train(
         if plan.hparams.minutes and not (latest or best):
             plan = fit_to_time(plan, train_step, started)
             baseline = with_reference(baseline, plan, train_step, weights, latest, progress)
+
+        stack.callback(plan.data.train.close)
+        plan.wait_for_batches(state.step + PREFETCHED_STEPS, stop or threading.Event())
 
         average = None
         if plan.hparams.average:
@@ -240,7 +243,7 @@ def _agreed(hardware: hw.Hardware, world: World) -> hw.Hardware:
 
 
 def _check_agreement(world: World, plan: Plan, state: TrainState) -> None:
-    mine = (plan.record["identity"], plan.hparams, state.step)
+    mine = (plan.record["identity"], plan.data.decisions.get("commits"), plan.hparams, state.step)
     (any_differs,) = world.any(mine != world.broadcast(mine))
     if any_differs:
         raise SlmError(

@@ -26,6 +26,7 @@ def describe(run: RunEstimate) -> list[str]:
         f"{config.n_layer} × {config.n_embd}, context {config.block_size:,}",
         "Tokenizer": f"{run.tokenizer}, {config.vocab_size:,} tokens",
         "Data": run.data,
+        "Download": run.download,
         "Rehearsal": _rehearsal(hparams.rehearsal),
         "Task": f"DPO, beta {hparams.beta:g}" if hparams.task == "dpo" else "",
         "LoRA": _adapters(run),

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 _MAX_SKIPS_IN_A_ROW = 3
 _MAX_FP16_SKIPS_IN_A_ROW = 16  # the loss scale may have to halve many times
 _DIVERGENCE_FACTOR = 3
+PREFETCHED_STEPS = 2
+"""The next batch, and the one that is read while the device works on that."""
 
 
 class Trainer:
@@ -59,6 +61,7 @@ class Trainer:
         if state.step == 0:
             state.initial_val_loss, _ = self.validate()
         self._throughput.resume()
+        download_error = None
         for batch in self._batches():
             state.step += 1
             self._pending_losses.append(self.train_step(state.step, batch, self._max_loss))
@@ -67,7 +70,13 @@ class Trainer:
             self._throughput.steps += 1
 
             is_overdue = time.monotonic() - self._last_save_time > 60 * self.plan.recipe.train.save_minutes
-            should_stop, is_overdue_anywhere = self.world.any(stop.is_set(), is_overdue)
+            try:
+                self.plan.wait_for_batches(state.step + PREFETCHED_STEPS, stop)
+            except SlmError as error:
+                download_error = error
+            should_stop, is_overdue_anywhere = self.world.any(
+                stop.is_set() or bool(download_error), is_overdue
+            )
             should_log, should_validate = self._is_due(self.log_every), self._is_due(self.eval_every)
             should_save = self._is_due(self.save_every) or should_stop or is_overdue_anywhere
             if should_log or should_validate or should_save:
@@ -79,6 +88,8 @@ class Trainer:
         if self.checkpointer:
             self.checkpointer.wait()
         self.world.barrier()  # a launcher may end the other ranks once one has left
+        if download_error:
+            raise SlmError(f"{download_error} The run has saved step {state.step:,}.") from download_error
 
     def validate(self) -> tuple[float, bool]:
         """The validation loss of the weights or, if lower, of their average; and whether it is that."""

@@ -1,9 +1,12 @@
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
+from sentencepiece import SentencePieceTrainer
 
+from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.text.vocabularies import load_tokenizer
 
 
@@ -62,3 +65,39 @@ def test_training_is_deterministic_and_never_replaces_another_vocabulary(slm, on
 )
 def test_wrong_usage(slm, one_line, args, message):
     assert message in slm(*args.split(), status=2).err
+
+
+def measure(slm, source):
+    return json.loads(slm("train-tokenizer", source, "--vocab-size=300", "--json", "--force").out)
+
+
+def test_bytes_per_token_are_measured_on_text_that_did_not_train(slm, one_line, monkeypatch):
+    rng, trained, scored = random.Random(0), [], []
+    lines = [f"{number} " + " ".join(rng.choices(["café", "tea", "water"], k=9)) for number in range(500)]
+    Path("a.txt").write_text("\n".join(lines + lines[:250]), "utf-8")
+    train, encode = SentencePieceTrainer.Train, Tokenizer.encode_each
+
+    def spy(sentence_iterator, **settings):
+        trained.extend(sentence_iterator)
+        train(sentence_iterator=iter(trained), **settings)
+
+    monkeypatch.setattr(SentencePieceTrainer, "Train", spy)
+    monkeypatch.setattr(
+        Tokenizer, "encode_each", lambda self, texts: scored.extend(texts) or encode(self, texts)
+    )
+    report, texts = measure(slm, "a.txt"), list(scored)
+    held_out = set("".join(texts).splitlines()) & set(lines)
+    assert len(held_out) > 5 and held_out.isdisjoint(trained) and len(set(trained) & set(lines)) > 450
+    tokens = sum(len(load_tokenizer("tokenizer.model").encode(text)) for text in texts)
+    assert report["bytes_per_token"] == len("".join(texts).encode()) / tokens
+    assert measure(slm, "a.txt") == report  # from the cache
+
+
+def test_validation_files_are_the_held_out_text_and_repeated_text_has_none(slm, one_line):
+    Path("folder").mkdir()
+    Path("folder/train.txt").write_text(one_line)
+    Path("folder/valid.txt").write_text("ZZZZ")
+    report = measure(slm, "folder")
+    assert (report["held_out_bytes"], report["bytes_per_token"]) == (4, 1)
+    Path("same.txt").write_text("The quick brown fox jumps over the lazy dog, again and again.\n" * 200)
+    assert measure(slm, "same.txt")["bytes_per_token"] is None

@@ -102,7 +102,7 @@ def test_copies_stay_on_one_side(save, files):
         save(f"data/{name}", content)
     data = split("data")
     train, val = sides(data)
-    assert data.is_held_out and "copies of held-out" in data.summary
+    assert data.is_held_out and "copies of held-out" in data.summaries[0]
     assert val and train.keys() & val.keys() <= {"-"}
 
 
@@ -188,7 +188,7 @@ def test_the_validation_source_is_left_out_of_training(save, val_source):
     for name in ("ds/other.txt", "copy.txt"):
         save(name, book(100, "wxyz"))
     data = split("ds", val_source=val_source)
-    assert list(map(letters, sides(data))) == ["abcd", "wxyz"] and "left out" in data.summary
+    assert list(map(letters, sides(data))) == ["abcd", "wxyz"] and "left out" in data.summaries[0]
 
 
 @pytest.mark.parametrize("part", [slice(None, 100), slice(400, 500), slice(900, None)], ids=str)
@@ -218,7 +218,7 @@ def test_validation_files_that_cannot_serve(save):
     with pytest.raises(SlmError, match=r"Only one of .*train.txt and .*valid.jsonl holds conversations"):
         split("ds")
     save("ds/valid.jsonl", [{"text": "abc"}])
-    assert "data.val_fraction does not apply" in split("ds", val_fraction=0.5).summary
+    assert "data.val_fraction does not apply" in split("ds", val_fraction=0.5).summaries[0]
 
 
 def test_rows_of_the_validation_source_are_left_out_of_training(save):
@@ -241,7 +241,7 @@ def test_validation_text_that_mostly_repeats_training_lines_is_not_called_held_o
     save("a.txt", book(500))
     save("b.txt", "\n".join(random.Random(0).sample(lines(500), 100)))
     data = split("a.txt", val_source="b.txt")
-    assert not data.is_held_out and "most of which also train" in data.summary
+    assert not data.is_held_out and "most of which also train" in data.summaries[0]
 
 
 def test_the_split_of_version_2_never_changes(save):

@@ -216,7 +216,7 @@ def test_the_cache_follows_content_and_is_written_once(save, monkeypatch):
 def test_a_killed_preparation_never_passes_for_a_finished_one(save, tmp_path):
     source, out = save("a.txt", "word " * 300_000), tmp_path / "out"
     die = (
-        "import os, sys, slm_cli.data.prepare as p; p.write_manifest = lambda *a, **k: os._exit(9); "
+        "import os, sys, slm_cli.data.folders as p; p.write_manifest = lambda *a, **k: os._exit(9); "
         "from slm_cli.cli.app import main; main()"
     )
     done = subprocess.run(

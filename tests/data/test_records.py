@@ -326,3 +326,9 @@ def test_any_row_is_read_or_refused_with_a_message(row, damage):
 def test_a_row_may_switch_thinking_off():
     example = RowReader().record({"messages": [Q, A], "enable_thinking": "false"})
     assert example.variables == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_an_object_as_the_reply_trains_as_json(prepared, kind):
+    row = {"prompt": "q", "completion": {"name": "Ada", "role": "author"}}
+    assert shown(prepared(row, kind=kind)) == 'User: q | Assistant: [{"name": "Ada", "role": "author"}$]'

@@ -1,179 +1,285 @@
-"""The real clients against a stand-in hub. They read their address on import, so each run is a process."""
+"""Hub datasets, through the real clients and a stand-in hub."""
 
-import io
+import gzip
 import json
-import os
+import shutil
 import socket
 import subprocess
 import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
+from huggingface_hub.utils import _http
 
-from tests.data.hub_server import Hub
+from slm_cli.data import download, streams
+from slm_cli.data.sources import Source
+from slm_cli.data.training import DataSpec, training_data
+from slm_cli.errors import SlmError
+from slm_cli.text.vocabularies import load_tokenizer
+from tests.data.hub_server import COMMIT, jsonl, parquet, serving
 
 SHARDS, ROWS = 6, 1500
 TEXTS = [f"Story {n}. " + "All work and no play. " * 20 for n in range(SHARDS * ROWS)]
-IDS = [token for text in TEXTS for token in (*text.encode(), 256)][:-1]
+PARTS = [[{"url": "-", "text": text} for text in TEXTS[n * ROWS : (n + 1) * ROWS]] for n in range(SHARDS)]
+CHATS = [
+    {"messages": [{"role": role, "content": str(n)} for role in ("user", "assistant")]} for n in range(9000)
+]
+REPOS = {
+    "me/parquet": {f"train-{n}.parquet": parquet(part, 500) for n, part in enumerate(PARTS)},
+    "me/jsonl": {f"train-{n}.jsonl": jsonl(part) for n, part in enumerate(PARTS)},
+    "me/one": {"train.parquet": parquet((row for part in PARTS for row in part), 500)},
+    "me/chat": {"train-0.jsonl": jsonl(CHATS[:3000]), "train-1.jsonl": jsonl(CHATS[3000:])},
+    "me/folders": {
+        f"{folder}/{name}.jsonl.gz": gzip.compress(jsonl([{"text": folder + name}]))
+        for folder in "ab"
+        for name in "xyz"
+    },
+    "me/model": {"config.json": b"{}"},
+}
+NEWER = "b" * 40
 CLI = "from slm_cli.cli.app import main; main()"
-IMPATIENT = "import time; time.sleep = lambda seconds: None; "  # between retries
+BYTES = load_tokenizer("bytes")
 
 
-def parquet(texts):
-    pq.write_table(pa.table({"url": ["-"] * len(texts), "text": texts}), out := io.BytesIO())
-    return out.getvalue()
+def ids(texts):
+    return "\u0100".join(texts)  # the end token is 256
 
 
-def jsonl(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
-
-
-@pytest.fixture
-def hub():
-    parts = [TEXTS[n * ROWS : (n + 1) * ROWS] for n in range(SHARDS)]
-    turns = [[{"role": role, "content": str(n)} for role in ("user", "assistant")] for n in range(9000)]
-    server = Hub(
-        {
-            "me/parquet": {f"train-{n}.parquet": parquet(part) for n, part in enumerate(parts)},
-            "me/jsonl": {
-                f"train-{n}.jsonl": jsonl({"text": t} for t in part) for n, part in enumerate(parts)
-            },
-            "me/chat": {"train.jsonl": jsonl({"messages": turn} for turn in turns)},
-            "me/model": {"config.json": b"{}"},
-        }
-    )
-    yield server
-    server.close()
+def written(folder="out"):
+    return np.fromfile(Path(folder, "tokens.bin"), "<u2").tobytes().decode("utf-16-le")
 
 
 @pytest.fixture
-def run(hub, tmp_path):
-    def run(code, *args, status=0, endpoint=hub.url):
-        env = {
-            k: v
-            for k, v in os.environ.items()
-            if not k.upper().startswith("HF_") and "PROXY" not in k.upper()
-        }
-        env |= {
-            "HF_ENDPOINT": endpoint,
-            "HF_HOME": str(tmp_path / "hf"),
-            "SLM_CACHE": str(tmp_path / "cache"),
-        }
-        command = [sys.executable, "-c", code, *args]
-        done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-        assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
-        return done
+def hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with serving(REPOS, tmp_path) as hub:
+        hub.waits = []  # between the client's retries
+        monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=hub.waits.append, time=time.time))
+        yield hub
+
+
+@pytest.fixture
+def prepare(slm):
+    def run(name, *options, status=0):
+        done = slm(
+            "prepare", f"hf:me/{name}", "--tokenizer=bytes", "--out=out", "--json", *options, status=status
+        )
+        return done.err if status else json.loads(done.out)
 
     return run
 
 
 @pytest.fixture
-def closed_port():
-    with socket.socket() as held:  # bound but not listening, so connections are refused
+def offline_python(hub, monkeypatch):
+    """Runs code in a process whose hub refuses connections."""
+    with socket.socket() as held:  # bound but not listening
         held.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+        def run(code, *args, status=0):
+            with monkeypatch.context() as patch:
+                patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{held.getsockname()[1]}")
+                done = subprocess.run([sys.executable, "-c", code, *args], capture_output=True, text=True)
+            assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+            return done
+
+        yield run
 
 
-def prepare(name, *options):
-    return "prepare", f"hf:me/{name}", "--tokenizer", "bytes", "--out", "out", "--json", *options
+def test_a_stream_is_read_only_as_far_as_needed_and_then_works_offline(prepare, hub, monkeypatch):
+    report = prepare("parquet", "--max-tokens=100k")
+    assert written() == ids(TEXTS)[:100_000] and not report["complete"] and report["commit"] == COMMIT
+    assert set(hub.downloads) == {"train-0.parquet"}
+    monkeypatch.delattr(download, "open_stream")
+    assert prepare("parquet", "--max-tokens=100k") == report
 
 
-def written(tmp_path):
-    return np.fromfile(tmp_path / "out/tokens.bin", "<u2").tolist()
-
-
-def test_a_stream_is_read_only_as_far_as_needed_and_then_works_offline(run, hub, tmp_path, closed_port):
-    one_core = "import slm_cli.machine as m; m.usable_cpus = lambda: 1; "  # each core reads a little ahead
-    report = json.loads(run(one_core + CLI, *prepare("parquet", "--max-tokens", "100k")).stdout)
-    assert written(tmp_path) == IDS[:100_000] and not report["complete"]
-    assert "train-0.parquet" in hub.downloads and "train-5.parquet" not in hub.downloads
-    assert (
-        json.loads(run(CLI, *prepare("parquet", "--max-tokens", "100k"), endpoint=closed_port).stdout)
-        == report
-    )
-
-
-def test_a_dropped_connection_is_retried_and_a_short_stream_ends(run, hub, tmp_path):
+def test_a_dropped_connection_is_retried_and_a_short_stream_ends(prepare, hub):
     hub.drops["train-2.jsonl"] = 1
-    report = json.loads(run(IMPATIENT + CLI, *prepare("jsonl", "--max-tokens", "1B")).stdout)
-    assert written(tmp_path) == IDS and report["complete"] and not hub.drops["train-2.jsonl"]
+    assert prepare("jsonl", "--max-tokens=1B")["complete"] and not hub.drops["train-2.jsonl"]
+    assert written() == ids(TEXTS)
 
 
-def test_a_lost_connection_leaves_nothing_that_passes_for_finished(run, hub, tmp_path):
-    hub.drops["train-3.jsonl"] = 10**6
-    error = run(IMPATIENT + CLI, *prepare("jsonl"), status=1).stderr
-    assert "hf:me/jsonl" in error and "run the command again" in error
-    assert {path.name for path in tmp_path.iterdir()} == {"hf", "cache"}
+@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+def test_a_failure_on_the_third_shard_is_reported_soon_and_goes_on_from_there(prepare, hub, kind):
+    hub.drops[f"train-2.{kind}"] = 10**6
+    error = prepare(kind, status=1)
+    assert all(words in error for words in (f"hf:me/{kind} past row 3,000", "are kept", "the command again"))
+    assert 0 < sum(hub.waits) <= 15 and not Path("out").exists()
+
+    hub.drops, hub.downloads = {}, []
+    hub.push(NEWER, {f"me/{kind}": {"train.jsonl": jsonl([{"text": "rewritten"}])}})
+    report = prepare(kind)
+    assert written() == ids(TEXTS) and f"train-1.{kind}" not in hub.downloads
+    assert (report["documents"], report["complete"], report["commit"]) == (len(TEXTS), True, COMMIT)
+    assert [path.name for path in Path().glob("out*")] == ["out"]
 
 
-def test_a_missing_column_names_those_found(run):
-    assert (
-        "'body', only 'url', 'text'" in run(CLI, *prepare("parquet", "--text-field", "body"), status=1).stderr
-    )
+def test_a_larger_budget_goes_on_inside_a_parquet_file(prepare, hub, monkeypatch):
+    monkeypatch.setattr(download, "_SEGMENT_SECONDS", 0)
+    monkeypatch.setattr(streams, "_REQUEST_BYTES", 1 << 16)
+    prepare("one", "--max-tokens=3.3M")
+    hub.bytes_sent = 0
+    report = prepare("one", "--max-tokens=3.6M")
+    assert hub.bytes_sent < len(REPOS["me/one"]["train.parquet"]) / 4
+    assert written() == ids(TEXTS)[:3_600_000] and report["documents"] == written().count("\u0100") + 1
 
 
-def test_a_missing_dataset(run):
-    error = run(CLI, *prepare("absent"), status=1).stderr
-    assert "hf:me/absent" in error and "does not have it" in error
+@pytest.mark.parametrize(("name", "limit"), [("jsonl", "1M"), ("chat", "1k")])
+def test_ctrl_c_at_any_batch_ends_in_the_folder_of_an_unbroken_download(
+    prepare, hub, monkeypatch, name, limit
+):
+    whole = prepare(name, f"--max-tokens={limit}")
+    shutil.rmtree("out")
+    batches = streams.Stream.batches
+
+    def interrupted(*args):
+        for number, batch in enumerate(batches(*args)):
+            if number == 25:
+                raise KeyboardInterrupt
+            yield batch
+
+    with monkeypatch.context() as patch:
+        patch.setattr(download, "_SEGMENT_SECONDS", 0)
+        patch.setattr(streams.Stream, "batches", interrupted)
+        assert "goes on from there" in prepare(name, f"--max-tokens={limit}", status=130)
+    assert prepare(name, f"--max-tokens={limit}") == whole
 
 
-def test_no_network_fails_before_datasets_is_imported_and_points_to_data(run, closed_port):
-    no_datasets = "import sys; sys.modules['datasets'] = None; "
-    error = run(no_datasets + CLI, *prepare("jsonl"), status=1, endpoint=closed_port).stderr
+def test_a_killed_download_goes_on_and_a_damaged_one_starts_again(prepare, hub):
+    reached, killed = threading.Event(), threading.Event()
+    hub.on_download = lambda path: path == "train-3.parquet" and (reached.set() or killed.wait())
+    code = "import slm_cli.data.download as d; d._WORK_PER_SAVE = 0; " + CLI
+    with subprocess.Popen(
+        [sys.executable, "-c", code, "prepare", "hf:me/parquet", "--tokenizer=bytes", "--out=out"]
+    ) as process:
+        assert reached.wait(120)
+        process.kill()
+    killed.set()
+    with Path("out.slm-download/tokens.bin").open("ab") as file:
+        file.write(b"half-written")
+    hub.downloads = []
+    prepare("parquet", "--max-tokens=3M")
+    assert written() == ids(TEXTS)[:3_000_000] and "train-2.parquet" not in hub.downloads
+
+    with Path("out/tokens.bin").open("r+b") as file:
+        file.write(b"rot")
+    prepare("parquet")
+    assert written() == ids(TEXTS)
+
+
+def test_a_failed_download_spares_what_the_folder_held(prepare, hub):
+    prepare("folders")
+    hub.drops["train-1.jsonl"] = 10**6
+    prepare("jsonl", status=1)
+    assert written() == ids(["ax", "ay", "az", "bx", "by", "bz"])
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        ("folders", ["new"]),
+        (f"folders@{COMMIT}:data_dir=b", ["bx", "by", "bz"]),
+        ("folders:revision=v1:data_files=*/y.*", ["ay", "by"]),
+        ("folders@v1:data_dir=a:data_files=z.*:data_files=x.*", ["az", "ax"]),
+    ],
+)
+def test_a_revision_a_folder_and_files_can_be_named(prepare, hub, name, texts):
+    hub.revisions["v1"] = hub.revisions[COMMIT]
+    hub.push(NEWER, {"me/folders": {"train.jsonl": jsonl([{"text": "new"}])}})
+    prepare(name)
+    assert written() == ids(texts)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("absent", 1, "does not have it"),
+        ("parquet --text-field=body", 1, "'body', only 'url', 'text'"),
+        ("parquet@v9", 1, "no branch, tag or commit v9"),
+        ("parquet:default:dev", 1, "Bad split: dev"),
+        ("folders:data_files=c/*", 1, "Check the name"),
+        ("parquet:data_file=x", 2, "Did you mean data_files"),
+        ("parquet@a:revision=b", 2, "one value for revision"),
+        ("parquet@", 2, "one value for revision"),
+        ("parquet?data_dir=a", 2, ":data_dir=DIR"),
+        ("parquet::test:data_files=x", 2, "Leave the split out"),
+    ],
+)
+def test_a_wrong_name_gets_one_message_and_leaves_nothing(prepare, hub, arguments, status, message):
+    assert message in prepare(*arguments.split(), status=status) and not list(Path().glob("out*"))
+
+
+def test_no_network_fails_before_datasets_is_imported_and_points_to_data(offline_python):
+    code = "import sys; sys.modules['datasets'] = None; " + CLI
+    error = offline_python(code, "prepare", "hf:me/jsonl", "--tokenizer=bytes", status=1).stderr
     assert "out of reach" in error and "--data" in error
 
 
-GROWING = """
-from slm_cli.data.sources import Source
-from slm_cli.data.training import DataSpec, training_data
-from slm_cli.text.vocabularies import load_tokenizer
-
 def read(name, block, tokens, decisions=None, version=2):
     spec = DataSpec.of([Source(f"hf:me/{name}", version=version)])
-    return training_data(spec, load_tokenizer("bytes"), block, max_tokens=tokens, decisions=decisions)
+    return training_data(spec, BYTES, block, max_tokens=tokens, decisions=decisions)
 
-for name, block, budget in (("parquet", 32, 150_000), ("chat", 40, 1000)):
+
+def draws(data, count):
+    return data.train.take(data.train.shuffled(7, 0, count)).targets
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "budget", "old_block", "old_digest"),
+    [
+        ("parquet", 32, 150_000, 32, "1c8c2f4fede241ff7358757ddd64c232"),
+        ("chat", 40, 1000, 64, "d265d61728a1afbab72bd0ac10b9e1ce"),
+    ],
+)
+def test_a_larger_budget_changes_no_draw(hub, name, block, budget, old_block, old_digest):
     small = read(name, block, budget)
     large, again = read(name, block, 10**9, small.decisions), read(name, block, budget)
     assert budget <= small.train.tokens < large.train.tokens and small.is_held_out
     assert small.digest == large.digest == again.digest
-    drawn = [data.train.take(data.train.shuffled(7, 0, len(small.train))) for data in (small, large, again)]
-    assert all((batch.targets == drawn[0].targets).all() for batch in drawn)
+    assert all(
+        (draws(data, len(small.train)) == draws(small, len(small.train))).all() for data in (large, again)
+    )
     assert sorted(large.train.shuffled(7, 0, len(large.train))) == list(range(len(large.train)))
-
-print(read("parquet", 32, 150_000, version=1).digest)
-print(read("chat", 64, 1000, version=1).digest)
-held_out = read("parquet", 32, 10**9).validation[0].corpus
-print(*held_out.tokenizer.decode(held_out.read(0, len(held_out))).split("Story ")[1:], sep="\\n")
-"""
+    assert read(name, old_block, budget, version=1).digest == old_digest  # as slm 0.1.0 saved it
 
 
-def test_a_stream_is_held_out_from_all_that_is_read_and_a_larger_budget_changes_no_draw(run):
-    text_digest, chat_digest, *stories = run(GROWING).stdout.splitlines()
-    assert (text_digest, chat_digest) == (
-        "1c8c2f4fede241ff7358757ddd64c232",
-        "d265d61728a1afbab72bd0ac10b9e1ce",
-    )  # as slm 0.1.0 saved them, so its runs resume
+def test_a_short_stream_is_held_out_from_all_that_is_read(hub):
+    held_out = read("parquet", 32, 10**9).validation[0].corpus
+    stories = BYTES.decode(held_out.read(0, len(held_out))).split("Story ")[1:]
     numbers = [int(story.partition(".")[0]) for story in stories]
     assert min(numbers) < len(TEXTS) / 3 and max(numbers) > 2 * len(TEXTS) / 3
 
 
-@pytest.mark.parametrize("val_source", ["hf:me/jsonl", "hf:me/jsonl:default:train"])
+def test_a_run_keeps_its_commit_when_the_branch_moves_and_the_cache_is_cleared(hub, slm):
+    first = read("parquet", 32, 800_000)
+    changed = {**REPOS["me/parquet"], "train-1.parquet": REPOS["me/parquet"]["train-4.parquet"]}
+    hub.push(NEWER, {"me/parquet": changed})
+    assert f"download hf:me/parquet again, at commit {COMMIT[:7]}" in slm("cache", "clear").err
+    newer, resumed = read("parquet", 32, 800_000), read("parquet", 32, 800_000, first.decisions)
+    count = len(first.train)
+    assert (draws(resumed, count) == draws(first, count)).all()
+    assert (draws(newer, count) != draws(first, count)).any()
+    with pytest.raises(SlmError, match="another dataset or revision"):
+        read(f"parquet@{NEWER}", 32, 800_000, first.decisions)
+
+
+@pytest.mark.parametrize("val_source", ["hf:me/jsonl", "hf:me/jsonl@v2:default:train"])
 def test_validating_on_the_split_that_trains_is_refused(slm, tmp_path, val_source):
     options = ("--data=hf:me/jsonl", f"--set=data.val_source={val_source}", f"--out={tmp_path / 'run'}")
     assert "hf:NAME:CONFIG:validation" in slm("train", "tiny", *options, status=1).err
 
 
-def test_a_model_file_is_downloaded_once_and_an_absent_one_is_remembered(run, closed_port):
+def test_a_model_file_is_downloaded_once_and_an_absent_one_is_remembered(offline_python):
     ask = "from slm_cli.hub import download as d; "
     ask += "print(d('me/model', 'config.json').read_text(), d('me/model', 'x'))"
-    assert run(ask).stdout == "{} None\n"
-    without_client = "import sys; sys.modules['huggingface_hub'] = None; "
-    assert run(without_client + ask, endpoint=closed_port).stdout == "{} None\n"
+    assert subprocess.check_output([sys.executable, "-c", ask], text=True) == "{} None\n"
+    assert offline_python("import sys; sys.modules['huggingface_hub'] = None; " + ask).stdout == "{} None\n"
 
 
-def test_the_gpt2_vocabulary_without_a_network(run, closed_port):
-    error = run(CLI, "prepare", "sample:chat", status=1, endpoint=closed_port).stderr
+def test_the_gpt2_vocabulary_without_a_network(offline_python):
+    error = offline_python(CLI, "prepare", "sample:chat", status=1).stderr
     assert "merges.txt" in error and "need no download" in error

@@ -152,7 +152,7 @@ def test_rows_without_a_reply_in_reach_are_skipped_and_counted(data):
         "1 skipped with the whole reply past",
         "1 cut to the context",
     ):
-        assert remark in split.summary
+        assert remark in split.summaries[0]
     with pytest.raises(SlmError, match="3 without a reply skipped"):
         data(rows[:3])
     with pytest.raises(SlmError, match="no reply starts within 32 tokens"):
@@ -167,7 +167,7 @@ def test_held_out_conversations_are_whole_and_never_trained_on(data):
 
 def test_the_chat_sample_packs_with_little_padding():
     split = training_data(DataSpec.of([Source("sample:chat")]), BYTES, 512)
-    assert split.train.tokens / (512 * len(split.train)) > 0.95 and "skipped" not in split.summary
+    assert split.train.tokens / (512 * len(split.train)) > 0.95 and "skipped" not in split.summaries[0]
 
 
 @given(st.lists(st.integers(1, 20)))

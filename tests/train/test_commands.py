@@ -8,6 +8,7 @@ import pytest
 from slm_cli.checkpoint.native import load_native
 from slm_cli.recipe import load_recipe
 from slm_cli.train.run import train
+from tests.data.hub_server import serving
 from tests.runs import At, column, command, recipe, rows, run
 
 
@@ -61,9 +62,10 @@ def test_a_converted_run_writes_the_same_text(slm, backend):
     assert slm("generate", "--ckpt=x.pt", *options).out == slm("generate", "--ckpt=run", *options).out
 
 
-def test_a_dry_run_reads_no_hub_dataset_and_warns_of_days(here, slm):
-    shown = slm("train", "smolgpt", "--dry-run", "--device=cpu", "--set=train.tokens=100B")
-    assert all(word in shown.out for word in ("98,511,616 parameters", "100B tokens", "Memory"))
+def test_a_dry_run_needs_no_hub_and_warns_of_days(here, slm):
+    with serving({}, here):
+        shown = slm("train", "smolgpt", "--dry-run", "--device=cpu", "--set=train.tokens=100B")
+    assert all(word in shown.out for word in ("98,511,616 parameters", "100B tokens", "200 GB", "Memory"))
     assert "days" in shown.err
     assert "epochs" in slm(*command(), "--dry-run").out
     assert not (here / "run").exists() and not (here / "runs").exists()

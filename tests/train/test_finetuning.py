@@ -10,12 +10,12 @@ import pytest
 
 import slm_cli
 from slm_cli.checkpoint.native import load_native, save_native
-from slm_cli.data import documents
 from slm_cli.errors import SlmError
 from slm_cli.recipe import load_recipe
 from slm_cli.train import baseline, comparison, rehearsal
 from slm_cli.train.plan import Plan
 from tests.checkpoint.foreign import native_file, our_logits
+from tests.data.hub_server import jsonl, serving
 from tests.runs import assert_identical, column, rows
 from tests.train.tuning import CHATS, PAIRS, tune, write_rows, write_tuning_project
 
@@ -75,12 +75,12 @@ def test_a_resume_is_exact_without_the_starting_model(here, name, settings):
 
 
 @pytest.mark.parametrize(("name", "data"), [("chat", CHATS), ("dpo", PAIRS)])
-def test_a_stream_resumes_with_the_context_and_batch_that_its_data_gave(here, monkeypatch, name, data):
-    monkeypatch.setattr(documents, "stream_rows", lambda *_: enumerate(data, 1))
+def test_a_stream_resumes_with_the_context_and_batch_that_its_data_gave(here, name, data):
     settings = (f"data.source=hf:me/{name}", LORA, *SHORT)
-    tune(name, *settings, out="whole")
-    tune(name, *settings, stop_at=2)
-    tune(name, *settings)
+    with serving({f"me/{name}": {"train.jsonl": jsonl(data)}}, here):
+        tune(name, *settings, out="whole")
+        tune(name, *settings, stop_at=2)
+        tune(name, *settings)
     assert_identical(here / "run", here / "whole")
 
 

@@ -38,7 +38,7 @@ class Version1Reader(Reader):
             wanted += [*_MESSAGE_FIELDS, "instruction", "output"]
         return csv_rows(file, wanted, always_quoted=True)
 
-    def _columns(self, names: list[str]) -> list[str]:
+    def choose_columns(self, names: list[str]) -> list[str]:
         return list(_choose_fields(tuple(names), self.source.text_field).values())
 
     def _record(self, row: Row) -> str | Chat:
