@@ -37,6 +37,10 @@ FREE_SETTINGS = (
 """The keys of [train] that may change when a run resumes."""
 NOTES, NOTES_VERSION = "run", 1
 """The section in which a run's own recipe.toml keeps notes (`train/resolved.py`), and its format."""
+_CHOSEN_IF_UNSET = (
+    "batch_tokens", "context", "beta", "lora_alpha", "lr", "warmup_steps", "eval_tokens", "log_every",
+    "eval_every", "save_every",
+)  # fmt: skip
 _NOTE_KEYS = {"version", "recipe", "folder", "budget", "starting_model", "chosen"}
 _PATH_LISTS = ("source", "exclude")  # keys of [data] that take one text or a list of them
 
@@ -225,8 +229,9 @@ def _build(name: str, tables: Tables, assignments: list[Assignment]) -> Recipe:
 
     model = dict(tables.get("model", {}))
     preset_name = model.pop("preset", None)
-    if str(model.get("dropout")).lower() == "auto":
-        del model["dropout"]
+    for table, keys in ((model, ["dropout"]), (tables.get("train", {}), _CHOSEN_IF_UNSET)):
+        for key in [key for key in keys if str(table.get(key)).lower() == "auto"]:
+            del table[key]
     if "vocab_size" in model:
         raise ConfigError("model.vocab_size follows the tokenizer. Set tokenizer.vocab_size instead.")
     for key in model.keys() - (known := {"preset", *(setting.name for setting in fields(ModelConfig))}):

@@ -45,7 +45,10 @@ def count_params(
     assignments: ModelSettings = None,
     as_json: Json = False,
 ) -> None:
-    """Count a model's parameters, by component. Tied weights count once."""
+    """Count a model's parameters, by component.
+
+    A matrix that the embedding and the head share counts once.
+    """
     limit = None if most is None else count_option("--max", most, least=0)
     components = _components(model, assignments, base)
     total = sum(components.values())
@@ -89,7 +92,7 @@ def inspect_ckpt(
         bool, typer.Option("--tensors", help="List every tensor with its statistics.")
     ] = False,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Read everything; exit with 1 on a bad checksum, NaN or Inf.")
+        bool, typer.Option("--verify", help="Read every weight, and fail on a bad checksum, NaN or Inf.")
     ] = False,
     base: Base = None,
     tokenizer: TokenizerName = None,

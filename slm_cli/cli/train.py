@@ -28,35 +28,55 @@ commands = typer.Typer()
 
 @commands.command(epilog="Example: slm train auto --data book.txt --minutes 5")
 def train(
-    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file, or a name from `slm init`.")],
+    recipe: Annotated[
+        str,
+        typer.Argument(
+            metavar="RECIPE",
+            help="A shipped recipe (`slm init` lists them), a TOML file, or a run folder to resume.",
+        ),
+    ],
     data: Annotated[
         list[str] | None,
-        typer.Option(metavar="SRC", help="The text: a file, folder, glob or hf:NAME[:CONFIG]. Repeatable."),
+        typer.Option(
+            metavar="SRC", help="What to train on: a file, folder, glob or hf:NAME. Repeat it to mix several."
+        ),
     ] = None,
     exclude: Exclude = None,
     minutes: Annotated[
         str | None,
-        typer.Option(metavar="M", help="The budget as time: the whole command takes about this long."),
+        typer.Option(metavar="M", help="Train for as many steps as let the whole command take this long."),
     ] = None,
     out: Annotated[
-        str | None, typer.Option(metavar="DIR", help="The run folder. [default: runs/RECIPE]")
+        str | None, typer.Option(metavar="DIR", help="Where to keep the run. [default: runs/RECIPE]")
     ] = None,
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Change a setting. Repeatable."),
+        typer.Option(
+            "--set",
+            metavar="SECTION.KEY=VALUE",
+            help="Change a setting of the recipe, as in train.steps=500. Repeatable.",
+        ),
     ] = None,
-    init_from: Annotated[str | None, typer.Option(metavar="CKPT", help="Fine-tune this model.")] = None,
+    init_from: Annotated[
+        str | None,
+        typer.Option(metavar="CKPT", help="Fine-tune this model: a run folder, a file or a hub id."),
+    ] = None,
     base: Base = None,
     tokenizer: TokenizerName = None,
     text_field: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The field that holds the text.")
+        str | None, typer.Option(metavar="NAME", help="The field or column that holds the text.")
     ] = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="The encoding of text files.")] = None,
     nproc: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Processes, one for each GPU.")] = 1,
     device: Device = "auto",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what the run needs, and stop.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the settings, memory and time, and do not train.")
+    ] = False,
 ) -> None:
-    """Train a model from a recipe. The same command resumes it."""
+    """Train or fine-tune a model, or resume a run.
+
+    Ctrl-C saves the run and stops. To resume it, repeat the command or give its folder as RECIPE.
+    """
     started = time.time()
     from slm_cli.train.recipe_file import open_recipe, option_assignments
 
@@ -93,13 +113,13 @@ def train(
 @commands.command(epilog="Example: slm init tiny && slm train tiny.toml --data book.txt")
 def init(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Leave it out to list the recipes.")
+        str | None, typer.Argument(metavar="[NAME]", help="The recipe to copy. Leave it out to list them.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where to write. [default: NAME.toml]")
     ] = None,
 ) -> None:
-    """Write out a shipped recipe for editing."""
+    """List the shipped recipes, or copy one to edit."""
     from slm_cli.files import atomic, user_path
     from slm_cli.recipe import shipped_recipes
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from slm_cli.checkpoint.native import save_native
 from slm_cli.train.averaging import WeightAverage
 from slm_cli.train.baseline import Baseline
+from slm_cli.train.execution import DeviceSettings
 from slm_cli.train.folder import RUN_VERSION, RunFolder
 from slm_cli.train.plan import Plan
 from slm_cli.train.step import TrainStep
@@ -69,14 +70,13 @@ class Checkpointer:
         folder: RunFolder,
         plan: Plan,
         baseline: Baseline,
-        execution: Mapping[str, Any],
+        device: DeviceSettings,
         background: bool,
     ) -> None:
-        """`execution` has the resolved `precision` and `compile`."""
         self._folder, self._plan, self._baseline_state = folder, plan, baseline.state_dict()
         self._constant_info = {
-            "compiled": execution["compile"],
-            "precision": execution["precision"],
+            "compiled": device.compile,
+            "precision": device.precision,
             "validation": describe_validation(plan),
             **plan.record,
             **baseline.info(),

@@ -38,6 +38,14 @@ class Execution(NamedTuple):
         return [name for name, is_on in features.items() if is_on]
 
 
+class DeviceSettings(NamedTuple):
+    """The recipe's keys that follow the device, as they were resolved."""
+
+    micro_batch: int
+    precision: str
+    compile: bool
+
+
 def choose_execution(
     plan: Plan, hardware: hw.Hardware, ranks: int, last_save: Mapping[str, Any] | None = None
 ) -> Execution:
@@ -46,6 +54,10 @@ def choose_execution(
     On the same kind of devices, that run keeps what "auto" chose before, and so rounds as it did.
     """
     config, settings, hparams = plan.config, plan.recipe.train, plan.hparams
+    if last_save and last_save["ranks"] > ranks:
+        log.warning(
+            "This run had %d processes, and now has %d. --nproc sets that.", last_save["ranks"], ranks
+        )
     before = last_save if last_save and last_save["ranks"] == ranks else {}
     if before and settings.micro_batch == "auto":
         micro_batch = memory.limit_micro_batch(before["micro_batch"], config, hardware, hparams.context)

@@ -66,24 +66,27 @@ def _draw_panel(axes: "Axes", group: Group, x_axis: XAxis) -> None:
     column, divisor, x_label = _x_scale(group, x_axis)
     settings = differing_settings(group.runs)
     is_crowded = len(group.runs) > _MOST_RUNS_WITH_TRAINING_LOSS
+    names = [run.path.resolve().name for run in group.runs]
+    if len(set(names)) < len(names):
+        names = [str(run.path) for run in group.runs]
     handles, labels, in_view = [], [], []
     for index, run in enumerate(group.runs):
         lap, style = divmod(index, len(_COLOURS))
         for name in ("val_loss",) if is_crowded else ("loss", "val_loss"):
-            rows = [row for row in run.curve(name) if column in row]
+            # An untrained model's loss would flatten the rest. Where fine-tuning starts is of interest.
+            first_step = 0 if "train.init_from" in run.settings else 1
+            rows = [row for row in run.curve(name) if column in row and row["step"] >= first_step]
             x = [row[column] / divisor for row in rows]
             y = [row[name] * group.scale(run) for row in rows]
             if name == "loss":
                 axes.plot(x, y, color=_COLOURS[style], linewidth=0.8, alpha=0.3)
-                in_view += y[len(y) // 10 :]
+                in_view += y[len(y) // 5 :]  # without the first plunge
                 continue
             marker = _MARKERS[style] if len(rows) <= _MOST_MARKERS else ""
             dashes = _DASHES[lap % len(_DASHES)]
             handles += axes.plot(x, y, color=_COLOURS[style], linestyle=dashes, marker=marker, markersize=4)
-            labels.append(_label(run, settings))
-            # An untrained model's loss would flatten the rest. Where fine-tuning starts is of interest.
-            first_step = 0 if "train.init_from" in run.settings else run.step / 20
-            in_view += [loss for row, loss in zip(rows, y, strict=True) if row["step"] >= first_step]
+            labels.append(_label(run, names[index], settings))
+            in_view += y[len(y) // 20 :]
     if not is_crowded:
         handles += axes.plot([], [], color="grey", linewidth=0.8, alpha=0.6)
         labels.append("training loss")
@@ -120,9 +123,8 @@ def _y_label(group: Group) -> str:
     return f"{data} loss ({'bits per byte' if group.is_per_byte else 'nats per token'})"
 
 
-def _label(run: RunHistory, settings: Sequence[str]) -> str:
+def _label(run: RunHistory, name: str, settings: Sequence[str]) -> str:
     """The folder's name, with the settings that differ if they are few and the name does not say them."""
-    name = run.path.resolve().name
     values = {setting.partition(".")[2]: short_value(run.settings.get(setting)) for setting in settings}
     remarks = [f"{key} = {value}" for key, value in values.items()]
     if len(remarks) > _MOST_SETTINGS_IN_LEGEND or all(value in name for value in values.values()):

@@ -156,7 +156,8 @@ class RunFolder:
         self._mark.write_text("saved\n" if saved else "")
         for path in (*self._files, self.resolved_recipe):
             clear_partials(path)
-        for path in self._damaged:
+        while self._damaged:
+            path = self._damaged.pop(0)
             aside = path.replace(path.with_suffix(".damaged"))
             way_on = f"resuming from step {saved.step}" if saved else "no save is whole, so starting again"
             log.warning("%s is damaged (kept as %s); %s.", path, aside.name, way_on)
@@ -178,14 +179,11 @@ class RunFolder:
         if self.incoming.exists() or self.incoming_best.exists():
             self.begin(saved)
         if not has_best:
-            self.keep_as_best(saved)
-
-    def keep_as_best(self, saved: Checkpoint) -> None:
-        self.save_best(
-            lambda path: save_native(
-                path, saved.config, saved.tensors, saved.tokenizer, step=saved.step, info=saved.info
+            self.save_best(
+                lambda path: save_native(
+                    path, saved.config, saved.tensors, saved.tokenizer, step=saved.step, info=saved.info
+                )
             )
-        )
 
     def _rotate(self) -> None:
         """Give finished saves their final names.

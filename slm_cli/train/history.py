@@ -14,7 +14,8 @@ from slm_cli.files import user_path
 from slm_cli.recipe import FREE_SETTINGS, DataSection, Tables
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.metrics import Row, read_rows
-from slm_cli.train.recipe_file import recorded_tables
+from slm_cli.train.older_runs import recorded_data
+from slm_cli.train.recipe_file import stored_tables
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +67,8 @@ class RunHistory:
 
     @property
     def steps(self) -> int | None:
-        return self.settings.get("train.steps")
+        steps = self.settings.get("train.steps")
+        return steps if isinstance(steps, int) else None  # an edited recipe may say "2k"
 
     @property
     def is_finished(self) -> bool:
@@ -103,7 +105,7 @@ def read_run(path: str | Path) -> RunHistory:
             f"{path} is not a run folder. Give the folder that slm train wrote, such as runs/tiny."
         )
     save = folder.describe_last_save()
-    recipe = _recipe_tables(folder, save)
+    recipe = _recipe_tables(folder)
     tables = _trained_tables(save) if save else recipe
     settings = _data_settings(recipe) | {
         f"{section}.{key}": value
@@ -111,24 +113,25 @@ def read_run(path: str | Path) -> RunHistory:
         for key, value in tables.get(section, {}).items()
         if key == "precision" or key not in (*FREE_SETTINGS, "preset")
     }
-    return RunHistory(folder.path, read_rows(folder.metrics)[0], settings, save["info"] if save else {})
+    run = RunHistory(folder.path, read_rows(folder.metrics)[0], settings, save["info"] if save else {})
+    if run.steps and run.step > run.steps:  # it is being extended, and has not saved since
+        settings["train.steps"] = recipe.get("train", {}).get("steps")
+    return run
 
 
 def data_settings(checkpoint: Path) -> dict[str, Any]:
     """The [data] of the run whose folder holds `checkpoint`. The file itself holds no paths to data."""
     folder = RunFolder(checkpoint.parent)
-    if checkpoint not in (folder.best, folder.latest, folder.previous):
-        return {}
-    with suppress(SlmError):  # the save of a newer slm
-        return _data_settings(_recipe_tables(folder, folder.describe_last_save()))
-    return {}
+    is_its_save = checkpoint in (folder.best, folder.latest, folder.previous)
+    return _data_settings(_recipe_tables(folder)) if is_its_save else {}
 
 
-def _recipe_tables(folder: RunFolder, save: Mapping[str, Any] | None) -> Tables:
-    """Empty if the recipe has been edited past reading."""
+def _recipe_tables(folder: RunFolder) -> Tables:
+    """If the recipe is missing or has been edited past reading, what else the folder records."""
     with suppress(SlmError):
-        return recorded_tables(folder, save)
-    return {}
+        if folder.resolved_recipe.exists():
+            return stored_tables(folder)
+    return {"data": recorded_data(folder.path)}
 
 
 def _trained_tables(save: Mapping[str, Any]) -> Tables:

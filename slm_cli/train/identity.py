@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,13 @@ from slm_cli.checkpoint.training import train_settings
 from slm_cli.data.sources import hash_values
 from slm_cli.errors import SlmError
 from slm_cli.files import user_path
-from slm_cli.recipe import Recipe, TrainSection
+from slm_cli.recipe import BUDGETS, FREE_SETTINGS, Recipe, TrainSection
 from slm_cli.text.tokenizer import Tokenizer
 
 Identity = dict[str, Any]
 
 # The [train] keys that change what is learnt.
-_DEFINING = (
-    "batch_tokens", "context", "optimizer", "lr", "weight_decay", "grad_clip", "warmup_steps", "schedule",
-    "decay_fraction", "final_lr_fraction", "seed", "eval_tokens", "init_from", "embedding_decay", "average",
-    "task", "beta", "lora_rank", "lora_alpha", "rehearsal", "freeze_embeddings", "base",
-)  # fmt: skip
+_DEFINING = [key.name for key in fields(TrainSection) if key.name not in (*BUDGETS, *FREE_SETTINGS, "out")]
 
 # Settings whose default is now "auto": the last version of the run folder with a fixed one, and its value.
 _DEFAULTS_BEFORE_AUTO = {

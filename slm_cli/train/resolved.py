@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -25,11 +24,12 @@ from slm_cli.recipe import (
     read_tables,
     stamp,
 )
+from slm_cli.train.execution import DeviceSettings
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.hyperparameters import choose_intervals
 from slm_cli.train.initial import overrides
 from slm_cli.train.plan import Plan
-from slm_cli.train.recipe_file import make_paths_absolute
+from slm_cli.train.recipe_paths import make_absolute
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +58,9 @@ _TEMPLATE = """\
 """
 
 
-def write_recipe(folder: RunFolder, plan: Plan, execution: Mapping[str, Any]) -> None:
-    """`execution` has the resolved `micro_batch`, `precision` and `compile`. A user's comments are kept."""
-    tables, path = _resolved_tables(plan, execution, folder.path), folder.resolved_recipe
+def write_recipe(folder: RunFolder, plan: Plan, device: DeviceSettings) -> None:
+    """Comments that a user has added are kept."""
+    tables, path = _resolved_tables(plan, device, folder.path), folder.resolved_recipe
     if path.name != "recipe.toml":
         log.info(
             "The recipe.toml in %s is yours, so the run keeps its settings in %s.", folder.path, path.name
@@ -73,10 +73,10 @@ def write_recipe(folder: RunFolder, plan: Plan, execution: Mapping[str, Any]) ->
         draft.write_text(tomlkit.dumps(document), "utf-8", errors="replace")
 
 
-def _resolved_tables(plan: Plan, execution: Mapping[str, Any], folder: Path) -> Tables:
+def _resolved_tables(plan: Plan, device: DeviceSettings, folder: Path) -> Tables:
     recipe = plan.recipe
     model, chosen_sizes = _model_table(plan)
-    train, chosen_settings = _train_table(plan, execution)
+    train, chosen_settings = _train_table(plan, device)
     notes = {
         "version": NOTES_VERSION,
         "recipe": recipe.name,
@@ -104,7 +104,7 @@ def _resolved_tables(plan: Plan, execution: Mapping[str, Any], folder: Path) -> 
         }
         for section, table in sections.items()
     }
-    make_paths_absolute(tables, Path.cwd())
+    make_absolute(tables, Path.cwd())
     return tables
 
 
@@ -118,10 +118,10 @@ def _model_table(plan: Plan) -> tuple[dict[str, Any], list[str]]:
     return table, [key for key in _DERIVED_SIZES if key in table and key not in recipe.model]
 
 
-def _train_table(plan: Plan, execution: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _train_table(plan: Plan, device: DeviceSettings) -> tuple[dict[str, Any], list[str]]:
     """The table, and the chosen settings in it that might not suit another device, budget or model."""
     given = asdict(plan.recipe.train)
-    following = choose_intervals(plan.recipe.train, plan.hparams.steps)._asdict() | dict(execution)
+    following = choose_intervals(plan.recipe.train, plan.hparams.steps)._asdict() | device._asdict()
     if plan.data.is_chat or not given["init_from"]:  # a context that is given cuts conversations short
         following["context"] = plan.hparams.context
     chosen = [key for key in following if given[key] == getattr(TrainSection, key)]

@@ -1,12 +1,10 @@
 """Puts a run together: folder, plan, model, optimizer and trainer."""
 
-import logging
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +28,7 @@ from slm_cli.train.checkpointing import Checkpointer, TrainState
 from slm_cli.train.compiling import checkpoint_activations, compile_blocks, compiler_settings
 from slm_cli.train.distributed import World, join_world
 from slm_cli.train.estimate import estimate_plan, estimate_recipe, warn_if_long
-from slm_cli.train.execution import Execution, choose_execution
+from slm_cli.train.execution import DeviceSettings, Execution, choose_execution
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.graph import GraphedStep
 from slm_cli.train.metrics import Metrics, Row, read_rows
@@ -43,8 +41,6 @@ from slm_cli.train.step import TrainStep
 from slm_cli.train.tasks import DirectPreference, LanguageModelling, Task
 from slm_cli.train.timing import fit_to_time
 from slm_cli.train.trainer import PREFETCHED_STEPS, Trainer
-
-log = logging.getLogger(__name__)
 
 
 def train(
@@ -78,24 +74,18 @@ def train(
         state = TrainState.from_stored(latest.info) if latest else TrainState()
         state.best_val_loss = best.info["val_loss"] if best else None
         _check_agreement(world, plan, state)
-        if latest and state.step == plan.hparams.steps:
+        if latest and state.step == latest.info["tuning"]["steps"]:  # it finished, and may now be extended
             if world.is_main:
                 folder.repair(latest, has_best=best is not None)
-                if not folder.recipe.exists():
-                    info = latest.info
-                    precision = info.get("precision", hardware.precision)
-                    write_recipe(folder, plan, _as_settings(info["micro_batch"], precision, info["compiled"]))
+            if not best:  # its last weights become the ones to beat
+                state.best_val_loss = state.val_loss
+        if latest and state.step == plan.hparams.steps:
+            if world.is_main and not folder.recipe.exists():
+                info = {"precision": hardware.precision, **latest.info}
+                write_recipe(
+                    folder, plan, DeviceSettings(info["micro_batch"], info["precision"], info["compiled"])
+                )
             return replace(_result(plan, state, read_rows(folder.metrics, state.step)[0]), trained=False)
-
-        has_finished = latest is not None and state.step == latest.info["tuning"]["steps"]
-        if has_finished and not best:  # its weights become the ones to beat
-            state.best_val_loss = state.val_loss
-        if latest and latest.info["ranks"] > world.size:
-            log.warning(
-                "This run last used %d processes, and now has %d. --nproc sets their number.",
-                latest.info["ranks"],
-                world.size,
-            )
 
         plan, baseline = establish_baseline(plan, weights, latest, world, progress)
         execution = choose_execution(plan, hardware, world.size, latest.info if latest else None)
@@ -125,9 +115,7 @@ def train(
         metrics = checkpointer = None
         if world.is_main:
             folder.begin(latest)
-            if latest and has_finished and not best:
-                folder.keep_as_best(latest)
-            settings = _as_settings(train_step.micro_batch_size, hardware.precision, execution.is_compiled)
+            settings = DeviceSettings(train_step.micro_batch_size, hardware.precision, execution.is_compiled)
             write_recipe(folder, plan, settings)
             baseline = with_base_copy(baseline, plan, weights, folder)
             write_provenance(folder.path, plan.data)
@@ -201,10 +189,6 @@ def make_train_step(
         static_shapes=execution.is_compiled,
         is_flat=execution.is_flat,
     )
-
-
-def _as_settings(micro_batch: int, precision: str, is_compiled: bool) -> dict[str, Any]:
-    return {"micro_batch": micro_batch, "precision": precision, "compile": is_compiled}
 
 
 def _restore(train_step: TrainStep, saved: Checkpoint) -> None:

@@ -8,6 +8,7 @@ from slm_cli.arch.adapters import count_adapter_parameters
 from slm_cli.arch.tensors import count_parameters
 from slm_cli.arch.zoo import portability_note
 from slm_cli.numbers import short_bytes, short_count, short_duration
+from slm_cli.shell import quote
 from slm_cli.train.callback import Comparison, RunEstimate, TrainResult
 
 _QUOTED_CHARACTERS = 400
@@ -99,9 +100,10 @@ def loss_name(is_held_out: bool) -> str:
 def describe_ending(result: TrainResult, folder: Path, way: str = "command") -> str:
     """One or two sentences. `way` is what the user would repeat to resume: a command or a call."""
     if result.stopped:
-        return f"Stopped, and saved step {result.step:,} of {result.steps:,}. The same {way} goes on."
+        again = f", and so does: slm train {quote(folder)}" if way == "command" else "."
+        return f"Stopped, and saved step {result.step:,} of {result.steps:,}. The same {way} goes on{again}"
     if not result.trained:
-        return f"{folder} is already finished, at step {result.step:,}. A larger budget extends it."
+        return f"{folder} is already finished, at step {result.step:,}. A larger train.steps extends it."
     losses = [(row["val_loss"], row["step"]) for row in result.rows if "val_loss" in row]
     best_loss, best_step = min((loss, step) for loss, step in losses if step)
     ending = (

@@ -148,3 +148,15 @@ def test_convert_overwrites_neither_an_adapter_nor_its_base(slm, llama):
         assert "would be lost" in slm("convert", "adapter", target, "--force", status=1).err
     assert "not the save of a LoRA run" in slm("convert", "llama", "out", "--to=peft", status=1).err
     assert not Path("out").exists()
+
+
+def test_a_run_starts_from_an_adapter_on_another_base(slm):
+    write_tuning_project()
+    tune("chat", "train.lora_rank=2", "train.steps=2", "train.lr=0.01")
+    slm("convert", "run", "adapter", "--to=peft")
+    Path("base.safetensors").rename("moved.safetensors")
+    Path("run").rename("lora")
+    command = ("train", "chat", "--init-from=adapter", "--data=chat.jsonl", "--set=train.steps=1")
+    assert "--base" in slm(*command, status=1).err
+    slm(*command, "--base=moved.safetensors", "--set=train.lr=1e-9", "--set=train.precision=fp32")
+    assert close(our_logits("runs/chat"), our_logits("lora"))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 import time
 from types import SimpleNamespace
 
@@ -22,9 +23,10 @@ from slm_cli.text.vocabularies import load_tokenizer
 from slm_cli.train import auto, timing
 from slm_cli.train.hardware import Hardware
 from slm_cli.train.plan import resolve_auto
+from slm_cli.train.recipe_file import open_recipe
 from slm_cli.train.run import train
 from slm_cli.train.step import TrainStep
-from tests.runs import At, assert_identical, column, recipe, run
+from tests.runs import At, assert_identical, column, contents, recipe, run, write_corpus
 
 BYTES = load_tokenizer("bytes")
 LAPTOP = Hardware(torch.device("cpu"), "fp32", 100e9)
@@ -96,6 +98,26 @@ def test_auto_trains_resumes_exports_and_continues_the_text(here, slm, clock, mo
     assert "already finished" in slm(*command).err
     assert "Resuming" in slm(*command[:3], "--minutes=0.5", "--device=cpu").err
     assert load_native(here / "runs/auto/latest.safetensors").config == config
+
+
+def test_the_folder_of_a_timed_run_on_a_sample_resumes_and_repeats_it(here, slm, clock, monkeypatch):
+    monkeypatch.setattr(excerpts, "_LARGE_FILE_BYTES", 5000)
+    monkeypatch.setattr(excerpts, "_EXCERPT_BYTES", 2000)
+    monkeypatch.setattr("slm_cli.train.plan.tokens_per_second", lambda *_: 1000)
+    write_corpus(here / "corpus.txt", words=30_000)
+    first = load_recipe("auto", [("data", "source", "corpus.txt"), ("train", "minutes", 0.25)])
+    stop, clock.step = threading.Event(), 0.5
+    assert train(first, "cpu", [At(2, stop.set)], stop).stopped
+    stored = open_recipe("runs/auto")
+    assert stored.data.sample_share < 0.5 and stored.tokenizer.exact_size is False
+    clock.step = 0.1
+    slm("train", "runs/auto", "--device=cpu")
+    slm("train", "runs/auto", "--out=again", "--device=cpu")
+    assert (
+        contents(here / "again/latest.safetensors")[0] == contents(here / "runs/auto/latest.safetensors")[0]
+    )
+    assert not train(first, "cpu").trained
+    assert train(open_recipe("runs/auto", [("train", "minutes", 0.5)]), "cpu").steps == 2 * stored.train.steps
 
 
 def chosen(data_bytes, minutes, hardware, *settings):

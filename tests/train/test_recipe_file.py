@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 import tomllib
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slm_cli.checkpoint.native import load_native
+from slm_cli.data import documents
 from slm_cli.train import comparison, rehearsal, resolved
 from slm_cli.train import run as run_module
 from slm_cli.train.recipe_file import open_recipe
@@ -91,6 +93,17 @@ def test_the_folder_resumes_and_repeats_its_run_from_anywhere(here, monkeypatch,
     assert not go(name, *settings, out="far/away/moved").trained  # the first command still knows its run
 
 
+def test_a_stream_is_read_as_far_as_before_whatever_the_budgets_unit(here, monkeypatch):
+    monkeypatch.setattr(
+        documents, "stream_rows", lambda *_: ((n, {"text": f"Story {n}. " * 40}) for n in count(1))
+    )
+    settings = ("data.source=[hf:me/stories, corpus.txt]", "train.tokens=500")
+    go("small.toml", *settings, out="whole")
+    go("small.toml", *settings, out="run", stop_at=2)
+    go("run")
+    assert_identical(here / "run", here / "whole")
+
+
 def test_a_repeated_run_keeps_long_conversations_whole(here):
     write_tuning_project(block_size=512)
     write_rows("chat.jsonl", [*CHATS, {"prompt": "Go on.", "completion": "On and on. " * 30}])
@@ -150,6 +163,7 @@ def test_what_was_chosen_for_the_occasion_is_chosen_again():
     wider = open_recipe("run", [("model", "n_embd", 192), ("train", "out", "wider")])
     assert (wider.train.precision, wider.train.eval_every, wider.train.micro_batch) == ("auto", None, 4)
     assert (wider.model_config().head_dim, wider.train.lr) == (64, written("run")["train"]["lr"])
+    assert open_recipe("run", [("train", "lr", "auto")]).train.lr is None
 
 
 def test_a_users_own_recipe_toml_is_never_replaced(here, slm):
