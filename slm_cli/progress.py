@@ -14,7 +14,9 @@ def silent(task: str, done: int, total: int | None) -> None:
 
 
 def describe_progress(task: str, done: int, total: int | None) -> str:
-    return f"{task}: {done / total:.0%}" if total else f"{task}: {done:,}"
+    if total:
+        return f"{task}: {done / total:.0%}"
+    return f"{task}: {done:,}" if done else f"{task}…"
 
 
 def progress_lines(write: Callable[[str], None]) -> Progress:

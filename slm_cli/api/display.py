@@ -67,5 +67,5 @@ class NotebookDisplay(Display):
             self._output.update({"text/plain": text}, raw=True)
 
     def finish(self, ending: str) -> None:
-        self._ending = ending
+        self._ending, self.sample = ending, ""
         self.refresh()

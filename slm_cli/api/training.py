@@ -1,6 +1,8 @@
 """`slm_cli.fit` and the run that it returns."""
 
+import ctypes
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +23,7 @@ from slm_cli.train.recipe_file import open_recipe, option_assignments
 from slm_cli.train.summary import describe_ending, loss_name
 
 _REFRESH_SECONDS = 0.5
+_OMP_PAUSE_SOFT = 1  # from omp.h
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,7 +89,7 @@ def fit(
         result = _train_interruptibly(
             loaded, str(device), started, open_display() if is_main and not quiet else None
         )
-    except SlmError as error:  # its message says all, and a notebook would bury it under slm's own frames
+    except (SlmError, KeyboardInterrupt) as error:  # a notebook would bury these under slm's own frames
         raise error.with_traceback(None) from None
     if not is_main:  # under torchrun, only the main rank is sure to have the folder
         return Run(loaded.out, [], {}, {})
@@ -134,6 +137,7 @@ def _train_interruptibly(recipe: Recipe, device: str, started: float, display: D
         with _default_float32():
             return train(recipe, device, callbacks, stop, started)
 
+    _release_openmp_threads()
     future = pool.submit(work)
     try:
         _wait(future, display.refresh if display else lambda: None)
@@ -141,10 +145,19 @@ def _train_interruptibly(recipe: Recipe, device: str, started: float, display: D
         stop.set()
         pool.shutdown(wait=False)
         wait([future])  # for the step and its save. A second interrupt leaves that to the thread.
-        if display:
-            failed = future.exception() is not None
-            display.finish("Stopped." if failed else describe_ending(future.result(), recipe.out, "call"))
+        if display and not future.exception():
+            display.finish(describe_ending(future.result(), recipe.out, "call"))
     return future.result()
+
+
+def _release_openmp_threads() -> None:
+    """End the idle workers of this thread's earlier torch calls. Its next call starts them again.
+
+    GNU OpenMP keeps a team for each calling thread. Once all teams together outnumber the cores, its workers
+    sleep between operations instead of spinning, which slows a small model by a quarter.
+    """
+    if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(_OMP_PAUSE_SOFT)
 
 
 def _wait(future: Future[TrainResult], refresh: Callable[[], None]) -> None:

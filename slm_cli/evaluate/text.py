@@ -33,6 +33,12 @@ class TextScores:
     replies_only: bool
     training_data: bool = False  # whether the model is known to have trained on some of it
 
+    def __repr__(self) -> str:
+        return (
+            f"<TextScores loss {self.loss:.4f}, perplexity {self.perplexity:,.2f}, "
+            f"bits_per_byte {self.bits_per_byte:.4f}, on {self.tokens:,} tokens>"
+        )
+
 
 def evaluate_text(
     engine: Engine,
