@@ -41,7 +41,7 @@ _CHOSEN_IF_UNSET = (
     "batch_tokens", "context", "beta", "lora_alpha", "lr", "warmup_steps", "eval_tokens", "log_every",
     "eval_every", "save_every",
 )  # fmt: skip
-_NOTE_KEYS = {"version", "recipe", "folder", "budget", "starting_model", "chosen"}
+_NOTE_KEYS = {"version", "recipe", "folder", "budget", "starting_model", "dataset_commits", "chosen"}
 _PATH_LISTS = ("source", "exclude")  # keys of [data] that take one text or a list of them
 
 log = logging.getLogger(__name__)

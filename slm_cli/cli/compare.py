@@ -73,7 +73,7 @@ def _as_json(run: "RunHistory", settings: Sequence[str], groups: Sequence["Group
         "tokens": run.tokens,
         "seconds": run.seconds,
         "is_held_out": run.is_held_out,
-        "text": _letter(run, groups),
+        "data": _letter(run, groups),
         "settings": {name: run.settings.get(name) for name in settings},
     }
 
@@ -82,14 +82,14 @@ def _print_tables(runs: Sequence["RunHistory"], settings: Sequence[str], groups:
     best = [group.best for group in groups if len(group.runs) > 1]
     columns = {
         "run": [str(run.path) for run in runs],
-        "text": [_letter(run, groups) or "-" for run in runs],
+        "data": [_letter(run, groups) or "-" for run in runs],
         "loss": [_four_places(run.best_val_loss) for run in runs],
         "bits/byte": [_four_places(run.bits_per_byte) for run in runs],
         "tokens": [short_count(run.tokens) for run in runs],
         "time": [short_duration(run.seconds) for run in runs],
     }
     if len(groups) < 2:
-        del columns["text"]
+        del columns["data"]
     numeric = range(len(columns) - 4, len(columns))
     by_setting = {name: [_setting(run, name) for run in runs] for name in settings}
     fits = len(settings) <= _MOST_SETTING_COLUMNS
@@ -102,7 +102,7 @@ def _print_tables(runs: Sequence["RunHistory"], settings: Sequence[str], groups:
 
 
 def _letter(run: "RunHistory", groups: Sequence["Group"]) -> str | None:
-    """A, B, ... Z, A2, B2, ... for each text that was validated on."""
+    """A, B, ... Z, A2, B2, ... for each body of data that was validated on."""
     for index, group in enumerate(groups):
         if run in group.runs:
             lap, letter = divmod(index, len(ascii_uppercase))

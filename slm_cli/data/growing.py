@@ -86,9 +86,9 @@ class GrowingWindows(Windows):
         """`indices` come from `shuffled`."""
         return self._windows(1).take(indices)
 
-    def spread(self, most: int) -> Int64s:
+    def spread(self, most: int, among: int | None = None) -> Int64s:
         """This needs the whole download."""
-        return self._windows(len(self)).spread(most)
+        return self._windows(len(self)).spread(most, among)
 
     def wait_for(self, draws: int, stop: threading.Event) -> None:
         if not has_enough(self._corpus, self._needed):

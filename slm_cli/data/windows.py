@@ -55,10 +55,11 @@ class Windows(ABC):
     def close(self) -> None:  # noqa: B027
         """Stop any download."""
 
-    def spread(self, most: int) -> Int64s:
-        """Up to `most` windows, evenly spaced."""
-        count = min(most, len(self))
-        return np.arange(count) * len(self) // count
+    def spread(self, most: int, among: int | None = None) -> Int64s:
+        """Up to `most` windows, evenly spaced over all of them, or over the first `among`."""
+        among = min(among or len(self), len(self))
+        count = min(most, among)
+        return np.arange(count) * among // count
 
     def shuffled(self, seed: int, start: int, count: int) -> Int64s:
         """Draws `start` to `start + count` of an endless run of epochs, each with every window once."""

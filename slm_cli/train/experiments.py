@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Group:
-    """Runs that validate on the same text, with the same kind of loss."""
+    """Runs whose validation text is drawn from the same data, with the same kind of loss."""
 
     runs: list[RunHistory]
 
@@ -31,8 +31,8 @@ class Group:
 
     @property
     def has_one_sample(self) -> bool:
-        """Whether every run scored the very same tokens of that text."""
-        return len({(_data_digest(run), run.settings["train.eval_tokens"]) for run in self.runs}) == 1
+        """Whether every run scored the very same tokens."""
+        return len({(_tokens_digest(run), run.settings["train.eval_tokens"]) for run in self.runs}) == 1
 
     @property
     def best(self) -> RunHistory:
@@ -93,15 +93,15 @@ def cautions(groups: Sequence[Group]) -> list[str]:
     notes = []
     if len(groups) > 1:
         notes.append(
-            "Only runs with the same letter under `text` were validated on the same text, and can be "
+            "Only runs with the same letter under `data` were validated on the same data, and can be "
             "compared. For the others, score each on one file: slm eval --ckpt RUN --data FILE"
         )
     if any(group.is_per_byte for group in groups):
         notes.append("The vocabularies differ, so compare bits per byte, and not the loss.")
     if not all(group.has_one_sample for group in groups):
         notes.append(
-            "The runs scored different samples of the held-out text, so a small gap means little. "
-            "To score all of it: slm eval --ckpt RUN"
+            "The runs were scored on different samples of their data, so a gap of a few percent may be "
+            "chance. To be sure, score each on one unseen file: slm eval --ckpt RUN --data FILE"
         )
     if seen := [str(run.path) for group in groups for run in group.runs if not run.is_held_out]:
         notes.append(f"Nothing was held out in {listed(seen)}, so that loss is one on training data.")
@@ -120,10 +120,10 @@ def _matches(name: str) -> list[Path]:
 def _is_comparable(first: RunHistory, second: RunHistory) -> bool:
     if _objective(first) != _objective(second):
         return False
-    if _data_digest(first) == _data_digest(second):
+    if _tokens_digest(first) == _tokens_digest(second):
         return True
-    texts = [run.info.get("validation", {}).get("text") for run in (first, second)]
-    return texts[0] is not None and texts[0] == texts[1] and first.is_held_out == second.is_held_out
+    data = [run.info.get("validation", {}).get("data") for run in (first, second)]
+    return data[0] is not None and data[0] == data[1] and first.is_held_out == second.is_held_out
 
 
 def _objective(run: RunHistory) -> Any:
@@ -132,6 +132,6 @@ def _objective(run: RunHistory) -> Any:
     return is_dpo and (run.settings["train.init_from"], run.settings["train.beta"])
 
 
-def _data_digest(run: RunHistory) -> str:
+def _tokens_digest(run: RunHistory) -> str:
     """Of the data, its split, the vocabulary and the context."""
     return run.info["identity"]["data"]

@@ -57,7 +57,7 @@ def write_figure(path: Path, groups: Sequence[Group], x_axis: XAxis = "tokens") 
             axes = figure.add_subplot(rows, columns, number)
             _draw_panel(axes, group, x_axis)
             if len(groups) > 1:
-                axes.set_title(_text_name(group), fontsize=10)
+                axes.set_title(_data_name(group), fontsize=10)
         with atomic(path) as draft:
             figure.savefig(draft)
 
@@ -133,7 +133,7 @@ def _label(run: RunHistory, name: str, settings: Sequence[str]) -> str:
     return f"{name} ({', '.join(remarks)})" if remarks else name
 
 
-def _text_name(group: Group) -> str:
+def _data_name(group: Group) -> str:
     settings = group.runs[0].settings
     sources = settings.get("data.val_source") or settings.get("data.source") or group.runs[0].path.name
     return ", ".join(Path(source).name for source in ([sources] if isinstance(sources, str) else sources))

@@ -31,7 +31,7 @@ RUN_VERSION = 3
 
 Version 3 adds LoRA, whose saves hold only adapters; DPO; and to a fine-tuning run's state, what it has
 learnt of its starting model (`Baseline`). Its earlier folders lack recipe.toml, and their saves lack
-`precision`, `epochs` and `validation`.
+`precision`, `epochs`, `validation` and `validation_windows`.
 """
 
 # Windows refuses to rename, replace or remove a file that any process has open or memory-mapped.

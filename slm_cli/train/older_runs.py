@@ -30,7 +30,7 @@ def rebuild_tables(folder: Path, save: Mapping[str, Any]) -> Tables:
         "log": original.get("log", {}),
     }
     if "init_from" not in train:
-        tables["model"] = {"preset": family(config) or "smolgpt"} | config.to_dict()
+        tables["model"] = {"preset": family(config) or "smolgpt"} | config.to_stored()
         del tables["model"]["vocab_size"]
         kind = save["tokenizer"]["kind"]
         is_built_in = kind in ("bytes", "gpt2")

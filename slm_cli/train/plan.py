@@ -38,6 +38,7 @@ from slm_cli.train.speed import tokens_per_second
 log = logging.getLogger(__name__)
 
 _VALIDATION_TOKENS = 1 << 20  # on the host at once
+_KEPT_FROM_THE_START = ("tokenizer_request", "validation_windows")
 # To import torch, start the device and prepare a small text.
 _START_SECONDS = {"cpu": 4, "mps": 4, "cuda": 15}
 
@@ -56,7 +57,7 @@ class Plan:
     rehearsal: Rehearsal | None = None
     """The answers take a while, so they are added only when the run really starts."""
     first_record: Mapping[str, Any] = field(default_factory=dict)
-    """The parts of `record` that a resumed run keeps, whichever spelling of its recipe resumed it."""
+    """The parts of `record` that a resumed run keeps, however its recipe is spelt or its budget grows."""
 
     @property
     def epochs(self) -> float:
@@ -73,8 +74,12 @@ class Plan:
         self._windows.wait_for(min(step, self.hparams.steps) * self.hparams.batch_size, stop)
 
     def validation_batches(self, part: Validation) -> Iterator[Batch]:
-        """The same windows every time, spread evenly over the held-out data."""
-        chosen = part.windows.spread(self.hparams.eval_sequences)
+        """The same windows every time, spread evenly over those that there were when the run began.
+
+        A run that holds nothing out of a stream has more once extended, and its losses must still compare.
+        """
+        index = next(index for index, each in enumerate(self.data.validation) if each is part)
+        chosen = part.windows.spread(self.hparams.eval_sequences, self._validation_windows[index])
         size = max(1, _VALIDATION_TOKENS // max(self.hparams.context, part.windows.longest))
         return (part.windows.take(chosen[start : start + size]) for start in range(0, len(chosen), size))
 
@@ -83,6 +88,11 @@ class Plan:
         """The context, unless a conversation or a pair exceeds it."""
         parts = (self.data.train, *(part.windows for part in self.data.validation))
         return max(self.hparams.context, *(windows.longest for windows in parts))
+
+    @property
+    def _validation_windows(self) -> list[int]:
+        now = [len(part.windows) for part in self.data.validation]
+        return self.first_record.get("validation_windows", now)
 
     @cached_property
     def _windows(self) -> Windows:
@@ -107,6 +117,7 @@ class Plan:
             "tokenizer_request": tokenizer_request(self.recipe),
             "tuning": self.hparams.to_stored(),
             "epochs": self.epochs,
+            "validation_windows": self._validation_windows,
             "reading_version": data.spec.sources[0].version,
             "auto": self.auto and asdict(self.auto),
             "read_tokens": data.max_tokens if any(source.is_stream for source in data.spec.sources) else None,
@@ -164,7 +175,8 @@ def make_plan(
         refuse_changes(recipe, saved, identity, lambda: describe_changes(recipe.out, spec))
         steps = count_steps(train, hparams.batch_size, context, len(data.train), hparams.rehearsal)
         hparams = _with_steps(recipe, hparams, steps)
-        first_record = {"identity": stored_identity(saved), "tokenizer_request": stored["tokenizer_request"]}
+        first_record = {key: value for key, value in stored.items() if key in _KEPT_FROM_THE_START}
+        first_record["identity"] = stored_identity(saved)
     else:
         if model.weights:
             pretrained = Pretrained.of(model.config, model.weights, model.tokenizer)

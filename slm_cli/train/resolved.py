@@ -77,12 +77,14 @@ def _resolved_tables(plan: Plan, device: DeviceSettings, folder: Path) -> Tables
     recipe = plan.recipe
     model, chosen_sizes = _model_table(plan)
     train, chosen_settings = _train_table(plan, device)
+    commits = plan.data.decisions.get("commits", {})
     notes = {
         "version": NOTES_VERSION,
         "recipe": recipe.name,
         "folder": os.path.abspath(folder),  # noqa: PTH100
         "budget": _describe_budget(plan),
         "starting_model": _describe_model(plan.config) if recipe.train.init_from else None,
+        "dataset_commits": tuple(f"{name} {commit}" for name, commit in commits.items()),
         "chosen": [
             *(stamp("model", key, model[key]) for key in chosen_sizes),
             *(stamp("train", key, train[key]) for key in chosen_settings),

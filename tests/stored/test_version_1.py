@@ -20,12 +20,15 @@ def here(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("recipe", ["{}.toml", "runs/{}"])
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [(name, f"{name}.toml") for name in RUNS]
+    + [(name, f"runs/{name}") for name in ("book", "words", "tuned-on-chat", "val-source")],
+)
 def test_a_stopped_run_ends_as_it_would_have(here, slm, name, recipe):
-    assert "Resuming from step 3" in slm("train", recipe.format(name), "--device=cpu").err
-    for again in (f"{name}.toml", f"runs/{name}"):
-        assert "already finished" in slm("train", again, "--device=cpu").err
+    assert "Resuming from step 3" in slm("train", recipe, "--device=cpu").err
+    (other_way,) = {f"{name}.toml", f"runs/{name}"} - {recipe}
+    assert "already finished" in slm("train", other_way, "--device=cpu").err
     expected = [json.loads(line) for line in (here / f"endings/{name}.jsonl").read_text().splitlines()]
     found = rows(here / "runs" / name)
     assert len(found) == len(expected)

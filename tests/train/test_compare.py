@@ -29,6 +29,9 @@ def project(tmp_path_factory):
         run(*SHORT, "train.lr=0.05", out="runs/_$fast$")
         run(*SHORT, "train.lr=0.05", "tokenizer.vocab_size=300", out="runs/pieces")
         run(*SHORT, "data.source=other.txt", "data.val_fraction=0", out="runs/other")
+        run(
+            *SHORT, "data.sample_share=0.5", "data.sample_tokens=9000", "data.val_fraction=0.2", out="sampled"
+        )
         with pytest.raises(ZeroDivisionError):
             run(*SHORT, out="runs/unsaved", callback=At(1, lambda: 1 / 0))
     shutil.copytree(STORED / "runs/book", folder / "runs/old")
@@ -63,6 +66,11 @@ def test_vocabularies_compare_by_the_bits_per_byte_that_eval_gives(slm):
     assert slm("compare", "runs/pieces", "runs/_$fast$").out.splitlines()[1].endswith("best")
 
 
+def test_another_sample_of_the_same_data_compares_with_a_caution(slm):
+    shown = slm("compare", "runs/slow", "sampled", "--json")
+    assert [each["data"] for each in json.loads(shown.out)] == ["A", "A"] and "different samples" in shown.err
+
+
 def test_a_glob_with_every_kind_of_run(slm):
     shown = slm("compare", *sorted(Path("runs").iterdir()), "runs/slow", "--json")
     assert all(
@@ -70,7 +78,7 @@ def test_a_glob_with_every_kind_of_run(slm):
     )
     found = {Path(each["run"]).name: each for each in json.loads(shown.out)}
     texts = {"_$fast$": "A", "old": None, "other": "B", "pieces": "A", "slow": "A", "unsaved": None}
-    assert {name: each["text"] for name, each in found.items()} == texts
+    assert {name: each["data"] for name, each in found.items()} == texts
     assert [(found[name]["step"], found[name]["steps"]) for name in ("old", "unsaved")] == [(3, 11), (0, 4)]
     assert "unfinished, at step 3 of 11" in slm("compare", "runs").out
     assert "No run folder" in slm("compare", "corpus.txt", status=1).err

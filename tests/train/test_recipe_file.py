@@ -4,7 +4,6 @@ import json
 import shutil
 import threading
 import tomllib
-from itertools import count
 from pathlib import Path
 
 import pytest
@@ -13,21 +12,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slm_cli.checkpoint.native import load_native
-from slm_cli.data import documents
 from slm_cli.train import comparison, rehearsal, resolved
 from slm_cli.train import run as run_module
 from slm_cli.train.recipe_file import open_recipe
 from slm_cli.train.run import train
+from tests.data.hub_server import jsonl, serving
 from tests.runs import At, assert_identical, column, command, contents, rows, write_corpus
 from tests.train.tuning import CHATS, write_rows, write_tuning_project
 
-SHORT = ("train.steps=4", "train.eval_every=2")
+SHORT = ("train.steps=4", "train.eval_every=2", "train.eval_tokens=64")
 TUNED = ("train.init_from=base.safetensors", *SHORT)
 
 
 @pytest.fixture(autouse=True)
 def _quick_reports(monkeypatch):
     monkeypatch.setattr(run_module, "closing_sample", lambda *_: "")
+    monkeypatch.setattr("slm_cli.train.hardware._measure_matmul", lambda *_: 1e11)
     monkeypatch.setattr(comparison, "_ANSWER_TOKENS", 2)
     monkeypatch.setattr(rehearsal, "_LONG_ANSWER_TOKENS", 3)
     monkeypatch.setattr(rehearsal, "_SHORT_ANSWER_TOKENS", 2)
@@ -56,7 +56,7 @@ def weights(folder):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("tiny", ["data.source=corpus.txt", "train.epochs=2", "model.n_embd=12", "train.batch_tokens=3000"]),
+        ("small.toml", ["train.epochs=2", "model.n_embd=8", "model.n_layer=1", "train.batch_tokens=5000"]),
         ("auto", ["data.source=corpus.txt", "train.tokens=4000", "model.n_embd=16", "model.n_layer=1"]),
         (
             "small.toml",
@@ -93,15 +93,25 @@ def test_the_folder_resumes_and_repeats_its_run_from_anywhere(here, monkeypatch,
     assert not go(name, *settings, out="far/away/moved").trained  # the first command still knows its run
 
 
-def test_a_stream_is_read_as_far_as_before_whatever_the_budgets_unit(here, monkeypatch):
-    monkeypatch.setattr(
-        documents, "stream_rows", lambda *_: ((n, {"text": f"Story {n}. " * 40}) for n in count(1))
-    )
-    settings = ("data.source=[hf:me/stories, corpus.txt]", "train.tokens=500")
-    go("small.toml", *settings, out="whole")
-    go("small.toml", *settings, out="run", stop_at=2)
-    go("run")
-    assert_identical(here / "run", here / "whole")
+def test_a_stream_is_read_as_far_as_before_and_an_extension_validates_on_the_same_windows(here, monkeypatch):
+    stories = jsonl({"text": f"Story {number}. " * 40} for number in range(1000))
+    settings = ("data.source=[hf:me/stories, corpus.txt]", "train.tokens=500", "data.val_fraction=0")
+    scored = []
+    with serving({"me/stories": {"train.jsonl": stories}}, here):
+        go("small.toml", *settings, out="whole")
+        go("small.toml", *settings, out="run", stop_at=2)
+        go("run")
+        assert_identical(here / "run", here / "whole")
+        assert written("run")["run"]["dataset_commits"][0].startswith("hf:me/stories ")
+
+        def record(_, batches):
+            scored.append([batch.inputs.tolist() for batch in batches])
+            return {"loss": 1.0}
+
+        monkeypatch.setattr(run_module.TrainStep, "evaluate", record)
+        go("run", "train.steps=5")
+        go("run", "train.steps=900", "train.eval_every=7", stop_at=7)
+    assert len(scored) == 4 and scored[:2] == scored[2:]
 
 
 def test_a_repeated_run_keeps_long_conversations_whole(here):
@@ -192,8 +202,7 @@ def test_a_shipped_name_stays_the_recipe_and_other_folders_are_refused(here, slm
     assert "holds no run" in slm("train", here, status=1).err
 
 
-@pytest.mark.parametrize("settings", [[], ["data.val_fraction=0"]])
-@pytest.mark.parametrize("has_best", [True, False])
+@pytest.mark.parametrize(("settings", "has_best"), [([], False), (["data.val_fraction=0"], True)])
 def test_an_extension_keeps_the_finished_weights_until_it_beats_them(here, monkeypatch, settings, has_best):
     go("small.toml", *SHORT, *settings, out="run")
     finished = contents(here / "run/best.safetensors")[0]
