@@ -14,6 +14,9 @@ from slm_cli.recipe import SECTIONS, shipped_recipes
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PUBLISHED_MODEL = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct"  # a tiny run stands in for it, so no network is needed
+)
 
 
 def blocks(name):
@@ -27,10 +30,17 @@ def test_the_examples_run(name, tmp_path, monkeypatch, slm):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     (tmp_path / "corpus.txt").write_text("".join(page.read_text("utf-8") for page in PAGES.values()), "utf-8")
+    monkeypatch.setenv(
+        "MODEL", "runs/demo"
+    )  # a page sets it in its first block, and each block has a new shell
     slm("train", "tiny", "--data=corpus.txt", "--out=runs/demo", "--set=train.steps=5")
     for language, code in blocks(name):
         small = re.sub(r"slm train quickstart\b", r"\g<0> --set train.steps=3", code)
         small = re.sub(r"(?m)--minutes 5(?!.*--dry-run)", "--minutes 0.01", small)
+        small = small.replace('"train.steps": 300', '"train.steps": 3').replace(
+            '"sample:python"', '"corpus.txt"'
+        )
+        small = small.replace(PUBLISHED_MODEL, "runs/demo")
         runner = ["bash", "-eo", "pipefail"] if language == "sh" else [sys.executable]
         done = subprocess.run([*runner, "-c", small], capture_output=True, text=True)
         assert done.returncode == 0, f"{code}\n{done.stderr}"

@@ -27,7 +27,7 @@ Show = Callable[[Iterable["str | Completion"], Sampling], None]
 _tell = partial(notice, style="dim", wrap=True)
 
 
-@commands.command(epilog='Example: slm chat --ckpt HuggingFaceTB/SmolLM2-135M-Instruct --system "Be brief."')
+@commands.command(epilog="Example: slm chat --ckpt HuggingFaceTB/SmolLM2-135M-Instruct")
 @shared.with_options(
     load=shared.model_options,
     variables=shared.template_options,
@@ -36,6 +36,7 @@ _tell = partial(notice, style="dim", wrap=True)
 )
 def chat(
     *,
+    load: shared.Loader,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this, then exit.")] = None,
     prompts_file: Annotated[
@@ -45,14 +46,16 @@ def chat(
         ),
     ] = None,
     encoding: Encoding = "utf-8",
-    load: shared.Loader,
     compile: shared.Compile = False,
     variables: dict[str, Any],
     constraint: SamplingOptions,
     options: SamplingOptions,
     json: Json = False,
 ) -> None:
-    """Talk to a model, or answer a file of messages."""
+    """Talk to a model, or answer a file of messages.
+
+    In a conversation, /help lists the commands, such as /set temperature 0.
+    """
     from slm_cli.decode.chat import Conversation, reply_prompts
     from slm_cli.decode.prompts import read_chats
 

@@ -75,7 +75,7 @@ def model_options(
     tokenizer: TokenizerName = None,
     assignments: ModelSettings = None,
     quantize: Annotated[
-        Quantization | None, typer.Option(help="Faster and smaller on a CPU, slightly less exact.")
+        Quantization | None, typer.Option(help="8-bit weights: faster on a CPU, and slightly less exact.")
     ] = None,
     backend: Annotated[
         BackendName, typer.Option(help="What runs the model. auto takes the fastest that can.")
@@ -106,7 +106,7 @@ def constraint_options(
         Path | None, typer.Option(metavar="FILE", help="Write JSON that this schema allows.")
     ] = None,
     regex: Annotated[
-        str | None, typer.Option(metavar="PATTERN", help="Write text that this matches as a whole.")
+        str | None, typer.Option(metavar="PATTERN", help="Write text that this regular expression matches.")
     ] = None,
 ) -> SamplingOptions:
     return {"json_schema": None if json_schema is None else _read_schema(json_schema), "regex": regex}
@@ -175,7 +175,9 @@ def sampling_options(
         float | None,
         typer.Option(
             metavar="P",
-            help=_or_the_models("Draw from the fewest tokens whose mass reaches P.", Sampling.top_p),
+            help=_or_the_models(
+                "Draw from the fewest tokens whose probabilities add up to P.", Sampling.top_p
+            ),
         ),
     ] = None,
     min_p: Annotated[
@@ -199,7 +201,9 @@ def sampling_options(
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")
     ] = False,
-    num_samples: Annotated[int, typer.Option(metavar="N", help="Completions of each prompt.")] = 1,
+    num_samples: Annotated[
+        int, typer.Option(metavar="N", help="How many completions to write for each prompt.")
+    ] = 1,
     logprobs: Annotated[
         bool, typer.Option("--logprobs", help="Add each token's log-probability. Implies --json.")
     ] = False,

@@ -58,7 +58,10 @@ def evaluate(
     encoding: Encoding = "utf-8",
     json: Json = False,
 ) -> None:
-    """Measure a model's loss or accuracy."""
+    """Measure a model's loss or accuracy.
+
+    Give --data, --choices or --answers. With none, it scores the text that the run held out.
+    """
     limit = None if max_tokens is None else count_option("--max-tokens", max_tokens, least=2)
     if sum(map(bool, (data, choices, answers))) > 1:
         raise UsageError("Give either --data SRC, --choices FILE or --answers FILE, and not two of them.")

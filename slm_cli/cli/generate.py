@@ -26,12 +26,12 @@ commands = typer.Typer()
 )
 def generate(
     *,
+    load: shared.Loader,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
     prompts_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help='JSONL with "prompt", or one prompt per line.')
     ] = None,
     encoding: Encoding = "utf-8",
-    load: shared.Loader,
     compile: shared.Compile = False,
     constraint: SamplingOptions,
     options: SamplingOptions,

@@ -17,16 +17,21 @@ from slm_cli.errors import UsageError
 commands = typer.Typer()
 
 
-@commands.command(epilog="Example: slm serve --ckpt HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8")
+@commands.command(epilog="Example: slm serve --ckpt HuggingFaceTB/SmolLM2-135M-Instruct")
 @shared.with_options(load=shared.model_options)
 def serve(
     *,
     load: shared.Loader,
     compile: shared.Compile = False,
     host: Annotated[
-        str, typer.Option("--host", metavar="ADDRESS", help="Where to listen. Any but loopback needs a key.")
+        str,
+        typer.Option(
+            "--host", metavar="ADDRESS", help="Where to listen. To serve other machines, set a key too."
+        ),
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")] = 8000,
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="The port to listen on; 0 takes any free one.")
+    ] = 8000,
     api_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="The key that clients must send. [default: SLM_API_KEY]")
     ] = None,
@@ -39,7 +44,10 @@ def serve(
         typer.Option(metavar="URL", help="Let pages of this site call the server. Repeatable."),
     ] = None,
     max_queue: Annotated[
-        int, typer.Option(metavar="N", min=0, help="Completions that may wait before the answer is 429.")
+        int,
+        typer.Option(
+            metavar="N", min=0, help="How many completions may wait. More are refused with status 429."
+        ),
     ] = 128,
     log_requests: Annotated[
         bool, typer.Option("--log-requests", help="Print each request's route, status and time.")

@@ -19,6 +19,12 @@ def test_every_help_has_an_example(slm, command):
     assert f"slm {command}" in slm(command, "--help").out.partition("Example")[2]
 
 
+def test_the_list_of_commands_cuts_off_no_description(slm, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    listed = slm("--help").out.partition("Commands:")[2].partition("Example")[0].strip().splitlines()
+    assert len(listed) > 10 and [line for line in listed if line.endswith("...")] == []
+
+
 def test_version_and_wrong_usage(slm):
     assert slm("--version").out == f"slm {__version__}\n"
     assert "section.key=value" in slm("train", "tiny", "--set", "steps=3", status=2).err
