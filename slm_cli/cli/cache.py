@@ -48,7 +48,7 @@ def clear(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[WHAT]...",
+            metavar="WHAT",
             help="IDs or sources as `slm cache` lists them, or data, tokenizers or kernels. [default: all]",
         ),
     ] = None,
@@ -101,7 +101,7 @@ def _choose(entries: list["Entry"], names: list[str]) -> list["Entry"]:
 def _consequence(entry: "Entry") -> str:
     who = ", ".join(map(str, entry.runs)) or "a run that used it"
     if not entry.is_download:
-        return f"To resume or evaluate {who}, slm will tokenise {entry.source} again, so keep those files."
+        return f"To resume or evaluate {who}, {entry.source} will be tokenised again, and must be unchanged."
     version = f"at commit {entry.commit[:7]}" if entry.commit else "as the hub has it then"
     return f"To resume or evaluate {who}, slm will download {entry.source} again, {version}."
 

@@ -28,7 +28,7 @@ Src = Annotated[
     typer.Argument(
         metavar="SRC",
         help="A text, JSONL, CSV or Parquet file, a folder or quoted glob of them, or a hub dataset as "
-        "hf:NAME[@REVISION][:CONFIG[:SPLIT]][:data_dir=DIR][:data_files=GLOB].",
+        "hf:NAME[@REVISION][:CONFIG[:SPLIT]], to which you may add :data_dir=DIR or :data_files=GLOB.",
     ),
 ]
 

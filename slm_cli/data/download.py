@@ -110,7 +110,8 @@ class _Download:
             self._bookmark, self._reader.is_chat = earlier.bookmark, earlier.is_chat
             self._reader.counts = Counter(earlier.bookmark.counts)
         else:
-            self._bookmark = Bookmark(stream.commit, stream.size(), Position(), {}, {})
+            self._bookmark = Bookmark(stream.commit, None, Position(), {}, {})
+        self._bookmark = self._bookmark._replace(stream_size=self._bookmark.stream_size or stream.size())
         # After a cut at max_tokens, the bookmark lies before the saved end. The same bytes are written again.
         self._writer = ArrayWriter(
             folder, self._reader, tokenizer, max_tokens, progress, dict(self._bookmark.sizes)

@@ -4,10 +4,9 @@ import shutil
 import tempfile
 import time
 from contextlib import closing, suppress
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from slm_cli.data.corpus import Corpus, id_type, open_folder
 from slm_cli.data.documents import open_reader
@@ -17,8 +16,8 @@ from slm_cli.data.folders import has_enough
 from slm_cli.data.prepare import cache_folder
 from slm_cli.data.rows import Row
 from slm_cli.data.sources import Source
+from slm_cli.data.spec import DataSpec, Decisions, reading_limits
 from slm_cli.data.streams import Position, Size, StreamError, open_stream
-from slm_cli.data.training import DataSpec, reading_limits
 from slm_cli.errors import SlmError
 from slm_cli.files import cache_dir
 from slm_cli.numbers import short_bytes, short_count, short_duration
@@ -46,12 +45,13 @@ def forecast(
     tokenizer: Tokenizer | None,
     block_size: int,
     max_tokens: int | None,
-    decisions: dict[str, Any],
+    decisions: Decisions,
 ) -> str:
     """A line for each hub dataset. `tokenizer` is None if the run has yet to train or fetch it."""
-    limits, commits = reading_limits(spec, block_size, max_tokens, decisions), decisions.get("commits", {})
+    spec, decisions = spec.resuming(decisions)
+    limits = reading_limits(spec, block_size, max_tokens, decisions)
     return "\n".join(
-        f"{source}: {_forecast(replace(source, commit=commits.get(str(source))), tokenizer, needed, start)}"
+        f"{source}: {_forecast(source, tokenizer, needed, start)}"
         for source, (needed, start) in zip(spec.sources, limits, strict=True)
         if source.is_stream
     )

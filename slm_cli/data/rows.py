@@ -51,11 +51,6 @@ def ending(path: Path) -> str:
     return Path(path.stem).suffix.lower() if suffix in (*_DECOMPRESSORS, ".gzip") else suffix
 
 
-def file_format(path: Path, encoding: str = "utf-8") -> FileFormat:
-    """How a file will be read. That depends only on its content and on `ending(path)`."""
-    return InputFile(path, encoding).format
-
-
 def field_name(name: object) -> str:
     """Column names match whatever their case and padding."""
     return str(name).strip().lower()
@@ -102,7 +97,10 @@ class InputFile:
 
     @cached_property
     def format(self) -> FileFormat:
-        """The format that the ending states or, where the ending is vague, that the first line shows."""
+        """The format that the ending states or, where the ending is vague, that the first line shows.
+
+        It depends only on the content and on `ending(path)`, which the cache's key therefore covers.
+        """
         suffix = ending(self.path)
         if not _VAGUE_ENDING.fullmatch(suffix):
             return FORMATS.get(suffix, "text")

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from slm_cli.data.corpus import Corpus
 from slm_cli.data.encoding import SEQUENCE_GROUP
 from slm_cli.data.folders import has_enough
-from slm_cli.data.growing import GrowingWindows, can_grow, start_tokens
+from slm_cli.data.growing import GrowingWindows
 from slm_cli.data.held_out import Wanted, split_sequences, split_texts
 from slm_cli.data.parts import (
     MAX_HELD_OUT_SEQUENCES,
@@ -22,11 +21,18 @@ from slm_cli.data.parts import (
     sequence_part,
     text_part,
 )
-from slm_cli.data.prepare import prepare
 from slm_cli.data.sources import Source, hash_values
+from slm_cli.data.spec import (
+    DataSpec,
+    Decisions,
+    as_if_read_to,
+    held_out_extent,
+    read_source,
+    read_val_source,
+    reading_limits,
+)
 from slm_cli.data.version1 import split as version1
 from slm_cli.data.windows import STREAM_GROUP, Batch, Mixture, Windows
-from slm_cli.errors import SlmError, UsageError
 from slm_cli.numbers import short_count
 from slm_cli.progress import Progress, silent
 from slm_cli.text.tokenizer import Tokenizer
@@ -36,58 +42,6 @@ __all__ = ["Batch", "DataSpec", "TrainingData", "Windows", "training_data"]
 _LEAST_HELD_OUT_TOKENS = 4096  # of a small corpus, if that is no more than a tenth
 _QUOTA_SCALE = 10**6
 _LEAST_FITTED_BLOCK = 256
-
-
-@dataclass(frozen=True)
-class DataSpec:
-    """The data that a run asks for."""
-
-    sources: tuple[Source, ...]
-    val_source: Source | None = None
-    val_fraction: float | None = None
-    """How much to hold out of a source without validation files: None picks a size, and 0 holds none."""
-    weights: tuple[float, ...] | None = None
-    """Each source's share of the tokens. Without them, shares follow size."""
-
-    def __post_init__(self) -> None:
-        if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
-            raise UsageError(f"data.val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
-        if self.weights and len(self.weights) != len(self.sources):
-            raise UsageError(
-                f"data.weights has {len(self.weights)} numbers for {len(self.sources)} sources. "
-                "Give one for each --data, in the same order."
-            )
-        names = list(map(str, self.sources))
-        if repeated := next((name for name in names if names.count(name) > 1), None):
-            raise UsageError(f"{repeated} is given twice. To train on more of it, set data.weights.")
-
-    @classmethod
-    def of(cls, sources: Sequence[Source], val_source: Source | None = None, **settings: Any) -> "DataSpec":
-        """With the files of `val_source` taken out of the sources that also hold them."""
-        if val_source and val_source.version > 1:
-            val_source = val_source.for_scoring
-            reserved = frozenset(path.resolve() for path in val_source.files)
-            sources = [replace(source, reserved=reserved) for source in sources]
-            address = val_source.address
-            if address and any(each.address and each.address.has_same_rows(address) for each in sources):
-                raise SlmError(
-                    f"data.val_source names the split of {val_source} that the run trains on. Name another, "
-                    "as in hf:NAME:CONFIG:validation, or remove the setting to hold out a part."
-                )
-        return cls(tuple(sources), val_source, **settings)
-
-
-Commits = dict[str, str | None]
-"""The commit of each hub dataset. It is None if the tokens were cached before slm recorded that."""
-
-
-class Limit(NamedTuple):
-    """How far a run reads a source, in tokens."""
-
-    needed: int | None
-    """None is to its end."""
-    start: int | None
-    """With so many the run may start, if it need not wait for all."""
 
 
 class Validation(NamedTuple):
@@ -112,9 +66,6 @@ class TrainingData:
     is_chat: bool
     summaries: list[str]
     """What each source holds, and how it was split."""
-    parts: list[Part]
-    shares: list[float]
-    """Each source's share of the tokens that train."""
     spec: DataSpec
     corpora: list[Corpus]
     """Each source's tokens, before the split."""
@@ -124,19 +75,17 @@ class TrainingData:
     too_long: int
     """How many are longer, and so lose some or all of a reply."""
     max_tokens: int | None
-    decisions: dict[str, Any]
-    """What was settled from the first budget. A resume passes it back, and so keeps its split and mixture."""
-
-    def epochs_by_source(self, draws: int) -> list[float]:
-        """How often a run that draws so many windows goes through each source."""
-        counts = self.train.draws_by_part(draws) if isinstance(self.train, Mixture) else [draws]
-        return [count / len(part.train) for count, part in zip(counts, self.parts, strict=True)]
+    decisions: Decisions
 
     def describe(self, draws: int) -> str:
         """A line for each source, for a run that draws so many windows."""
-        if len(self.parts) == 1:
+        if not isinstance(self.train, Mixture):
             return self.summaries[0]
-        lines = zip(self.spec.sources, self.shares, self.epochs_by_source(draws), self.summaries, strict=True)
+        mixture = self.train
+        all_epochs = [
+            count / len(part) for count, part in zip(mixture.draws_by_part(draws), mixture.parts, strict=True)
+        ]
+        lines = zip(self.spec.sources, mixture.token_shares, all_epochs, self.summaries, strict=True)
         return "\n".join(
             f"{source}, {share:.0%} of the run, {epochs:,.{3 if epochs < 1 else 1}f} epochs: {summary}"
             for source, share, epochs, summary in lines
@@ -150,7 +99,7 @@ def training_data(
     *,
     max_tokens: int | None = None,
     max_length: int | None = None,
-    decisions: dict[str, Any] | None = None,
+    decisions: Decisions | None = None,
     progress: Progress = silent,
 ) -> TrainingData:
     """`max_tokens` is the run's budget: a stream is read no further, but files are always read whole.
@@ -158,27 +107,24 @@ def training_data(
     With `max_length`, conversations stay whole up to that length, and if there is nothing else, their
     lengths decide the block size.
     """
-    decisions = _own_decisions(spec, decisions)
+    spec, decisions = spec.resuming(decisions)
     limits = reading_limits(spec, block_size, max_tokens, decisions)
     needed = [limit.needed for limit in limits]
-    commits = decisions.get("commits", {})
-    corpora = [
-        _read(_pinned(source, commits), tokenizer, limit, progress)
-        for source, limit in zip(spec.sources, limits, strict=True)
-    ]
-    given = _given_validation(spec, corpora, commits, tokenizer, progress)
-    if commits := _record_commits([*spec.sources, spec.val_source], [*corpora, given], commits):
-        decisions["commits"] = commits
+    corpora = [read_source(*pair, tokenizer, progress) for pair in zip(spec.sources, limits, strict=True)]
+    given = read_val_source(spec, corpora, tokenizer, progress)
+    for named, read in zip((*spec.sources, spec.val_source), (*corpora, given), strict=True):
+        if named and read and named.is_stream:
+            decisions["commits"] = decisions.get("commits", {}) | {str(named): read.commit}
+
     if spec.sources[0].version == 1 and len(corpora) == 1:
         source, corpus, given = spec.sources[0], corpora[0], given or corpora[0].held_out
         parts = [version1.split(source, corpus, spec.val_source, given, spec.val_fraction, block_size)]
         is_disjoint = True
     else:
         # The cache may hold more of a stream than this budget needs, which must make no difference.
-        corpora = [_as_if_read_to(*pair) for pair in zip(corpora, needed, strict=True)]
-        decisions.setdefault(
-            "extents", list(map(partial(_extent, block_size), spec.sources, corpora, needed))
-        )
+        corpora = [as_if_read_to(*pair) for pair in zip(corpora, needed, strict=True)]
+        sources = zip(spec.sources, corpora, needed, strict=True)
+        decisions.setdefault("extents", [held_out_extent(*each, block_size) for each in sources])
         if max_length:
             decisions |= {"max_length": max_length, "requested_block_size": block_size}
             if all(corpus.is_chat for corpus in corpora):
@@ -203,8 +149,6 @@ def training_data(
         tokenizer=(chat_corpus or corpora[0]).tokenizer,
         is_chat=chat_corpus is not None,
         summaries=_summaries(spec, corpora, parts, is_disjoint),
-        parts=parts,
-        shares=shares,
         spec=spec,
         corpora=corpora,
         block_size=block_size,
@@ -221,99 +165,6 @@ def _fitted_block_size(corpora: list[Corpus], as_pairs: bool) -> int:
     ends = [corpus.ends[step - 1 :: step] for corpus in corpora if corpus.ends is not None]
     usual = np.percentile(np.concatenate([np.diff(each, prepend=0) for each in ends]), 90)
     return max(2 ** math.ceil(math.log2(usual)), 1 if as_pairs else _LEAST_FITTED_BLOCK)
-
-
-def _own_decisions(spec: DataSpec, decisions: dict[str, Any] | None) -> dict[str, Any]:
-    """A copy. Those for another number of sources are another run's, as the digest will show."""
-    is_own = decisions and len(decisions.get("extents", spec.sources)) == len(spec.sources)
-    return dict(decisions) if decisions and is_own else {}
-
-
-def reading_limits(
-    spec: DataSpec, block_size: int, max_tokens: int | None, decisions: dict[str, Any] | None = None
-) -> list[Limit]:
-    decisions = _own_decisions(spec, decisions)
-    # A run waits for all its data if shares follow the sources' sizes, or validation samples what trains.
-    has_shares = len(spec.sources) == 1 or bool(spec.weights) or "quotas" in decisions
-    holds_out = spec.val_source is not None or spec.val_fraction != 0
-    extents = decisions.get("extents", [start_tokens(block_size)] * len(spec.sources))
-    # How far a stream is read must not depend on the block size that it then decides.
-    requested_block_size = decisions.get("requested_block_size", block_size)
-    limits = []
-    for source, share, extent in zip(spec.sources, _most_shares(spec), extents, strict=True):
-        needed = _tokens_to_read(source, max_tokens and math.ceil(max_tokens * share), requested_block_size)
-        may_start = source.is_stream and source.version > 1 and has_shares and holds_out
-        limits.append(Limit(needed, extent if may_start and needed and extent and extent < needed else None))
-    return limits
-
-
-def _most_shares(spec: DataSpec) -> list[float]:
-    """The part of the budget that each source may have to supply."""
-    return (
-        [weight / sum(spec.weights) for weight in spec.weights] if spec.weights else [1] * len(spec.sources)
-    )
-
-
-def _tokens_to_read(source: Source, budget: int | None, block_size: int) -> int | None:
-    """Whole groups for the budget, one for what is held out, and one for copies of that."""
-    if not source.is_stream:
-        return source.sample.max_tokens if source.sample else None
-    if not budget:
-        return None
-    group, spare_groups = STREAM_GROUP * block_size, 1 if source.version == 1 else 2
-    return (math.ceil(budget / group) + spare_groups) * group + 1
-
-
-def _read(source: Source, tokenizer: Tokenizer, limit: Limit, progress: Progress) -> Corpus:
-    """The tokens needed, or only the start if the rest can arrive while the run trains."""
-    if limit.needed and limit.start:
-        corpus = prepare(source, tokenizer, max_tokens=limit.start, progress=progress)
-        if has_enough(corpus, limit.needed) or can_grow(corpus, limit.needed):
-            return corpus
-    return prepare(source, tokenizer, max_tokens=limit.needed, progress=progress)
-
-
-def _pinned(source: Source, commits: Commits) -> Source:
-    return replace(source, commit=commits.get(str(source))) if source.is_stream else source
-
-
-def _record_commits(sources: list[Source | None], corpora: list[Corpus | None], before: Commits) -> Commits:
-    """Two revisions may begin alike, so the run's digest cannot tell them apart."""
-    pairs = zip(sources, corpora, strict=True)
-    now = {str(source): corpus.commit for source, corpus in pairs if source and source.is_stream and corpus}
-    for name, commit in now.items():
-        if before and name not in before and commit not in before.values():
-            raise SlmError(
-                f"This run began on {' and '.join(before)}, and {name} is another dataset or revision. "
-                "Undo the change to resume it, or choose another --out."
-            )
-    return now
-
-
-def _extent(block_size: int, source: Source, corpus: Corpus, needed: int | None) -> int | None:
-    """How far into a source its held-out sample reaches. None is to its end."""
-    if source.is_stream and needed and not corpus.has_sequences and len(corpus) > start_tokens(block_size):
-        return start_tokens(block_size)
-    return None if corpus.is_complete else len(corpus)
-
-
-def _as_if_read_to(corpus: Corpus, tokens: int | None) -> Corpus:
-    """Without a limit, a corpus is used whole, even if it was prepared only in part."""
-    return replace(corpus, is_complete=True) if tokens is None else corpus.head(tokens, SEQUENCE_GROUP)
-
-
-def _given_validation(
-    spec: DataSpec, corpora: list[Corpus], commits: Commits, tokenizer: Tokenizer, progress: Progress
-) -> Corpus | None:
-    source = spec.val_source
-    if source is None:
-        return None
-    tokens = MAX_HELD_OUT_TOKENS if source.is_stream else None
-    corpus = prepare(_pinned(source, commits), tokenizer, max_tokens=tokens, progress=progress)
-    corpus = corpus.held_out or corpus
-    if all(corpus.is_chat != other.is_chat for other in corpora):
-        raise SlmError(f"Only one of {spec.sources[0]} and {source} holds conversations. Give two of a kind.")
-    return corpus if source.version == 1 else _as_if_read_to(corpus, tokens)
 
 
 def _split(

@@ -133,7 +133,7 @@ class Mixture(Windows):
     """Several sources, interleaved evenly in the proportions of `quotas`. Each has epochs of its own."""
 
     def __init__(self, parts: Sequence[Windows], quotas: Sequence[int]) -> None:
-        self._parts, self._quotas = parts, quotas
+        self.parts, self._quotas = parts, quotas
         self._offsets = [0, *accumulate(map(len, parts))]
         self.tokens = sum(part.tokens for part in parts)
         self.sequences = sum(part.sequences for part in parts)
@@ -153,11 +153,11 @@ class Mixture(Windows):
         return counts
 
     def wait_for(self, draws: int, stop: threading.Event) -> None:
-        for part, count in zip(self._parts, self.draws_by_part(draws), strict=True):
+        for part, count in zip(self.parts, self.draws_by_part(draws), strict=True):
             part.wait_for(count, stop)
 
     def close(self) -> None:
-        for part in self._parts:
+        for part in self.parts:
             part.close()
 
     def shuffled(self, seed: int, start: int, count: int) -> Int64s:
@@ -165,7 +165,7 @@ class Mixture(Windows):
         drawn = np.empty(count, np.int64)
         places = np.arange(count)
         remaining_quota = sum(self._quotas)
-        for part, quota, offset in zip(self._parts, self._quotas, self._offsets, strict=False):
+        for part, quota, offset in zip(self.parts, self._quotas, self._offsets, strict=False):
             taken = [draw * quota // remaining_quota for draw in range(start, start + len(places) + 1)]
             is_mine = np.diff(taken) > 0
             drawn[places[is_mine]] = offset + part.shuffled(seed, taken[0], taken[-1] - taken[0])
@@ -177,7 +177,7 @@ class Mixture(Windows):
         owners = np.searchsorted(self._offsets, indices, side="right") - 1
         batches = [
             part.take(indices[owners == number] - self._offsets[number])
-            for number, part in enumerate(self._parts)
+            for number, part in enumerate(self.parts)
         ]
         width = max(batch.inputs.shape[1] for batch in batches)
         batches = [_widened(batch, width) for batch in batches]

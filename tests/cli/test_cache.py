@@ -45,7 +45,7 @@ def test_the_listing_has_each_entry_with_its_source_size_and_runs(slm, tokens):
     assert (entry["source"], entry["tokens"], entry["runs"]) == ("a.txt", 1400, [str(Path("run").resolve())])
     assert entry["bytes"] == sum(path.stat().st_size for path in tokens.iterdir())
     assert "1.4k tokens of a.txt; used by run" in slm("cache").out
-    assert "run, slm will tokenise a.txt again" in slm("cache", "clear", entry["id"]).err
+    assert "run, a.txt will be tokenised again" in slm("cache", "clear", entry["id"]).err
     assert kinds(slm) == ["tokenizers", "kernels"]
 
 

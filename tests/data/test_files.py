@@ -15,7 +15,7 @@ from slm_cli.data import rows
 from slm_cli.data.documents import open_reader
 from slm_cli.data.json_rows import json_rows
 from slm_cli.data.prepare import prepare
-from slm_cli.data.rows import InputFile, file_format
+from slm_cli.data.rows import InputFile
 from slm_cli.data.sources import Source
 from slm_cli.decode.prompts import read_prompts
 from slm_cli.errors import SlmError
@@ -67,7 +67,7 @@ def test_rows_under_a_vague_name_are_never_read_raw(save):
     ],
 )
 def test_text_that_resembles_rows_stays_text(save, name, content):
-    assert file_format(save(name, content)) == "text" and documents(save(name, content)) == [content]
+    assert InputFile(save(name, content)).format == "text" and documents(save(name, content)) == [content]
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def read(*names, tokens, **settings):
 
 
 def is_growing(data):
-    return isinstance(data.parts[0].train, growing.GrowingWindows)
+    return isinstance(getattr(data.train, "parts", [data.train])[0], growing.GrowingWindows)
 
 
 def draws(data, count):

@@ -13,9 +13,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import xxhash
 from huggingface_hub.utils import _http
 
-from slm_cli.data import download, streams
+from slm_cli.data import download, growing, streams
 from slm_cli.data.sources import Source
 from slm_cli.data.training import DataSpec, training_data
 from slm_cli.errors import SlmError
@@ -245,6 +246,18 @@ def test_a_larger_budget_changes_no_draw(hub, name, block, budget, old_block, ol
     )
     assert sorted(large.train.shuffled(7, 0, len(large.train))) == list(range(len(large.train)))
     assert read(name, old_block, budget, version=1).digest == old_digest  # as slm 0.1.0 saved it
+
+
+def test_a_run_that_held_out_from_its_whole_download_keeps_its_split_and_batches(hub, monkeypatch):
+    monkeypatch.setattr(growing, "START_TOKENS", 1)
+    data = read(
+        "parquet", 32, 1_500_000, {"extents": [1638401]}
+    )  # the values are those that such a run saved and drew
+    late = data.train.take(data.train.shuffled(7, 46_000, 100)).targets
+    assert (data.digest, xxhash.xxh3_64_hexdigest(late)) == (
+        "0ab7f3d3a4690c61c998f23b073524f6",
+        "c03759017a32cda9",
+    )
 
 
 def test_a_short_stream_is_held_out_from_all_that_is_read(hub):

@@ -176,3 +176,11 @@ def test_packing_keeps_every_span_and_overfills_no_window(lengths):
     assert sorted(span for window in windows for span in window) == list(enumerate(lengths))
     fills = sorted(sum(length for _, length in window) for window in windows)
     assert max(fills, default=0) <= 20 and (len(fills) < 2 or fills[0] + fills[1] > 20)
+
+
+def test_a_mixture_tells_how_often_each_source_is_repeated(tmp_path):
+    for name, count in (("a", 1600), ("b", 160)):
+        (tmp_path / name).write_text(name * (count + 1))
+    spec = DataSpec.of([Source(str(tmp_path / name)) for name in "ab"], val_fraction=0, weights=(3, 1))
+    first, second = training_data(spec, BYTES, 16).describe(draws=200).splitlines()
+    assert "75% of the run, 1.5 epochs" in first and "25% of the run, 5.0 epochs" in second
