@@ -36,7 +36,9 @@ def test_the_examples_run(name, tmp_path, monkeypatch, slm):
     slm("train", "tiny", "--data=corpus.txt", "--out=runs/demo", "--set=train.steps=5")
     for language, code in blocks(name):
         small = re.sub(r"slm train quickstart\b", r"\g<0> --set train.steps=3", code)
-        small = re.sub(r"(?m)--minutes 5(?!.*--dry-run)", "--minutes 0.01", small)
+        small = re.sub(r"(?m)--minutes \d+(?!.*--dry-run)", "--minutes 0.01", small)
+        small = re.sub(r"train\.steps=(\d)00\b", r"train.steps=\1", small)
+        small = re.sub(r"--data sample:python|(?<=slm train sprint )", "--data corpus.txt ", small)
         small = small.replace('"train.steps": 300', '"train.steps": 3').replace(
             '"sample:python"', '"corpus.txt"'
         )

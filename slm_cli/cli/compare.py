@@ -26,7 +26,7 @@ _MOST_SETTING_COLUMNS = 4  # more get a table of their own
 @commands.command(epilog="Example: slm compare runs/* --plot losses.png")
 def compare(
     names: Annotated[
-        list[str], typer.Argument(metavar="RUN...", help="Run folders, or a folder that holds them.")
+        list[str], typer.Argument(metavar="RUN", help="Run folders, or a folder that holds them.")
     ],
     plot: Annotated[
         Path | None,
@@ -79,7 +79,7 @@ def _as_json(run: "RunHistory", settings: Sequence[str], groups: Sequence["Group
 
 
 def _print_tables(runs: Sequence["RunHistory"], settings: Sequence[str], groups: Sequence["Group"]) -> None:
-    best = [group.best for group in groups if len(group.runs) > 1]
+    best = [group.best for group in groups]
     columns = {
         "run": [str(run.path) for run in runs],
         "data": [_letter(run, groups) or "-" for run in runs],

@@ -17,6 +17,8 @@ from slm_cli.train.history import RunHistory, read_run
 
 log = logging.getLogger(__name__)
 
+_SAMPLING_ERROR = 0.1  # two held-out samples of Python's library gave losses 7% apart for like models
+
 
 @dataclass(frozen=True)
 class Group:
@@ -32,11 +34,18 @@ class Group:
     @property
     def has_one_sample(self) -> bool:
         """Whether every run scored the very same tokens."""
-        return len({(_tokens_digest(run), run.settings["train.eval_tokens"]) for run in self.runs}) == 1
+        return len(set(map(_sample, self.runs))) == 1
 
     @property
-    def best(self) -> RunHistory:
-        return min(self.runs, key=lambda run: (run.best_val_loss or 0) * self.scale(run))
+    def best(self) -> RunHistory | None:
+        """None if there is no rival, or if the lead over one that scored other tokens may be chance."""
+        losses = {run: (run.best_val_loss or 0) * self.scale(run) for run in self.runs}
+        best, *rivals = sorted(self.runs, key=lambda run: losses[run])
+        is_clear = all(
+            _sample(rival) == _sample(best) or losses[best] < (1 - _SAMPLING_ERROR) * losses[rival]
+            for rival in rivals
+        )
+        return best if rivals and is_clear else None
 
     def scale(self, run: RunHistory) -> float:
         """What turns one of the run's losses into the group's measure."""
@@ -100,7 +109,7 @@ def cautions(groups: Sequence[Group]) -> list[str]:
         notes.append("The vocabularies differ, so compare bits per byte, and not the loss.")
     if not all(group.has_one_sample for group in groups):
         notes.append(
-            "The runs were scored on different samples of their data, so a gap of a few percent may be "
+            "The runs were scored on different samples of their data, so a gap of under a tenth may be "
             "chance. To be sure, score each on one unseen file: slm eval --ckpt RUN --data FILE"
         )
     if seen := [str(run.path) for group in groups for run in group.runs if not run.is_held_out]:
@@ -130,6 +139,11 @@ def _objective(run: RunHistory) -> Any:
     """DPO's loss is measured against the starting model, and scales with beta."""
     is_dpo = run.settings["train.task"] == "dpo"
     return is_dpo and (run.settings["train.init_from"], run.settings["train.beta"])
+
+
+def _sample(run: RunHistory) -> tuple[str, int]:
+    """Which tokens its validation scores."""
+    return _tokens_digest(run), run.settings["train.eval_tokens"]
 
 
 def _tokens_digest(run: RunHistory) -> str:

@@ -1,7 +1,6 @@
 """slm compare."""
 
 import json
-import math
 import shutil
 import subprocess
 import sys
@@ -29,9 +28,8 @@ def project(tmp_path_factory):
         run(*SHORT, "train.lr=0.05", out="runs/_$fast$")
         run(*SHORT, "train.lr=0.05", "tokenizer.vocab_size=300", out="runs/pieces")
         run(*SHORT, "data.source=other.txt", "data.val_fraction=0", out="runs/other")
-        run(
-            *SHORT, "data.sample_share=0.5", "data.sample_tokens=9000", "data.val_fraction=0.2", out="sampled"
-        )
+        sample = ("data.sample_share=0.5", "data.sample_tokens=9000", "data.val_fraction=0.2")
+        run(*SHORT, "train.lr=0.001", *sample, out="sampled")
         with pytest.raises(ZeroDivisionError):
             run(*SHORT, out="runs/unsaved", callback=At(1, lambda: 1 / 0))
     shutil.copytree(STORED / "runs/book", folder / "runs/old")
@@ -62,13 +60,14 @@ def test_vocabularies_compare_by_the_bits_per_byte_that_eval_gives(slm):
         assert each["bits_per_byte"] == pytest.approx(scored["bits_per_byte"], rel=1e-3)
     # The larger vocabulary has the higher loss for each token, and is the better model.
     assert pieces is max(found, key=lambda each: each["best_val_loss"])
-    assert pieces["bits_per_byte"] < pieces["best_val_loss"] / math.log(2)
+    assert pieces is min(found, key=lambda each: each["bits_per_byte"])
     assert slm("compare", "runs/pieces", "runs/_$fast$").out.splitlines()[1].endswith("best")
 
 
 def test_another_sample_of_the_same_data_compares_with_a_caution(slm):
     shown = slm("compare", "runs/slow", "sampled", "--json")
     assert [each["data"] for each in json.loads(shown.out)] == ["A", "A"] and "different samples" in shown.err
+    assert "best" not in slm("compare", "runs/slow", "sampled").out  # the gap is small
 
 
 def test_a_glob_with_every_kind_of_run(slm):
