@@ -294,7 +294,9 @@ def _client_settings() -> Iterator[None]:
         "STREAMING_OPEN_RETRY_INTERVAL": 0,
     }
     changes: list[tuple[object, str, object]] = [(datasets.config, *each) for each in settings.items()]
-    changes.append((hf_file_system, "http_backoff", partial(http_backoff, max_retries=_RETRIES)))
+    # By itself, the hub's client tries six times, and its older releases not at all if a reply breaks off.
+    request = partial(http_backoff, max_retries=_RETRIES, retry_on_exceptions=Exception)
+    changes.append((hf_file_system, "http_backoff", request))
     with ExitStack() as stack:
         for module, name, value in changes:
             stack.callback(setattr, module, name, getattr(module, name, None))
