@@ -1,6 +1,7 @@
 """Shows a training run: live on a terminal, as plain lines otherwise."""
 
 import sys
+import threading
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
@@ -19,11 +20,13 @@ _SAMPLE_LINES = 3
 _SPARE_COLUMNS = 2  # for the "^C" that a terminal echoes, which would otherwise push the panel down
 _SPARE_LINES = 3  # of a short terminal, for the last validations to stay in sight
 _REFRESHES_PER_SECOND = 2  # each one holds the GIL, and so the training, for a moment
+_STOPPING = "Saving after this step. Ctrl-C again leaves without saving."
 
 
 class Dashboard(Monitor):
-    def __init__(self) -> None:
+    def __init__(self, stop: threading.Event) -> None:
         super().__init__(notice, is_live=sys.stderr.isatty() and console().is_interactive)
+        self._stop = stop
         self._display = ExitStack()  # the bars of preparing the data, and then the live panel
 
     def __enter__(self) -> "Dashboard":
@@ -65,10 +68,11 @@ class Dashboard(Monitor):
         sample = list(Text(printable(self.sample), "dim").wrap(console(), width)) if self.sample else []
         sample_room = min(_SAMPLE_LINES, max(0, room // 3))
         curve = self.curve(width, min(_CURVE_LINES, room - sample_room))
+        status = _STOPPING if self._stop.is_set() else self.status(width)
         return Group(
             *map(Text, curve),
             *sample[:sample_room],
-            Text(self.status(width), "bold", no_wrap=True, overflow="ellipsis"),
+            Text(status, "bold", no_wrap=True, overflow="ellipsis"),
             ProgressBar(total=self.steps, completed=self.step, width=width),
         )
 

@@ -5,8 +5,9 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 
 from slm_cli.cli.signals import handling_stops
 from slm_cli.errors import SlmError, UsageError
@@ -35,27 +36,22 @@ def launch(job: Callable[[], Ending], count: int) -> Ending:
 
     def forward(number: int) -> None:
         signals.append(number)
-        for worker in filter(multiprocessing.Process.is_alive, workers):
-            (worker.kill if signals.count(signal.SIGINT) > 1 else worker.terminate)()
+        is_second_interrupt = signals.count(signal.SIGINT) > 1
+        for worker in filter(BaseProcess.is_alive, workers):
+            if is_second_interrupt:
+                worker.kill()
+            else:
+                worker.terminate()  # it saves, and then ends
 
-    reports: dict[int, Ending | SlmError] = {}
     with handling_stops(forward):
         for worker, (_, sender) in zip(workers, pipes, strict=True):
             worker.start()
             sender.close()
-        waiting, patience = {receiver: rank for rank, (receiver, _) in enumerate(pipes)}, None
-        while waiting and (ready := wait(list(waiting), patience)):
-            for receiver in [receiver for receiver in waiting if receiver in ready]:
-                rank = waiting.pop(receiver)
-                try:
-                    reports[rank] = receiver.recv()
-                except EOFError:
-                    reports[rank] = SlmError(f"Process {rank} of the run died. The same command resumes it.")
-                if isinstance(reports[rank], SlmError):
-                    patience = _GRACE_SECONDS
+        reports = _collect_reports([receiver for receiver, _ in pipes])
+        has_failed = any(isinstance(report, SlmError) for report in reports.values())
         for worker in workers:
-            worker.join(0 if patience else None)
-            worker.kill()
+            if has_failed:  # the others may be waiting for it
+                worker.kill()
             worker.join()
     for report in reports.values():
         if isinstance(report, SlmError):
@@ -63,6 +59,23 @@ def launch(job: Callable[[], Ending], count: int) -> Ending:
     assert not isinstance(reports[0], SlmError)
     result, own_signal = reports[0]
     return result, signals[0] if signals else own_signal
+
+
+def _collect_reports(receivers: Sequence[Connection]) -> dict[int, Ending | SlmError]:
+    """Each rank's ending or error, in the order of arrival. After a failure, some may be missing."""
+    reports: dict[int, Ending | SlmError] = {}
+    waiting = {receiver: rank for rank, receiver in enumerate(receivers)}
+    timeout = None
+    while waiting and (ready := wait(list(waiting), timeout)):
+        for receiver in [receiver for receiver in waiting if receiver in ready]:
+            rank = waiting.pop(receiver)
+            try:
+                reports[rank] = receiver.recv()
+            except EOFError:
+                reports[rank] = SlmError(f"Process {rank} of the run died. The same command resumes it.")
+            if isinstance(reports[rank], SlmError):
+                timeout = _GRACE_SECONDS
+    return reports
 
 
 def _work(job: Callable[[], object], rank: int, count: int, port: int, report: Connection) -> None:

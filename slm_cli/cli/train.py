@@ -161,7 +161,7 @@ def _run(recipe: "Recipe", device: str, started: float) -> tuple["TrainResult", 
         signals = stack.enter_context(StopOnSignal())
         callbacks: list[Callback] = [signals]
         if _is_main():
-            callbacks.append(stack.enter_context(Dashboard()))
+            callbacks.append(stack.enter_context(Dashboard(signals.stop)))
         return train(recipe, device, callbacks, signals.stop, started), signals.first_signal
 
 

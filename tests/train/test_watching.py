@@ -56,7 +56,8 @@ def test_a_sample_is_what_that_steps_save_writes(slm, sample_at_every_step):
 
 def test_the_panel_has_the_whole_curve_of_a_resumed_run_and_fits_any_terminal():
     run("train.steps=12")
-    with Dashboard() as dashboard:
+    stop = threading.Event()
+    with Dashboard(stop) as dashboard:
         result = run("train.steps=18", callback=dashboard)
     assert dashboard.rows == result.rows
     dashboard.on_sample(18, "猫\x1b[2J [red]word " * 40)
@@ -74,3 +75,5 @@ def test_the_panel_has_the_whole_curve_of_a_resumed_run_and_fits_any_terminal():
             text = shown(columns, lines).splitlines()
             assert len(text) <= lines and max(map(cell_len, text)) <= columns
             assert text[-2].startswith("step 18/18")
+    stop.set()
+    assert "Saving after this step" in shown(80, 24)
