@@ -11,7 +11,7 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.training import train_settings
 from slm_cli.errors import SlmError
 from slm_cli.files import user_path
-from slm_cli.recipe import FREE_SETTINGS, DataSection, Tables
+from slm_cli.recipe import FREE_SETTINGS, DataSection, Tables, build_recipe
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.metrics import Row, read_rows
 from slm_cli.train.older_runs import recorded_data
@@ -72,7 +72,7 @@ class RunHistory:
 
     @property
     def is_finished(self) -> bool:
-        return self.step == self.steps
+        return self.steps is not None and self.step >= self.steps
 
     @property
     def step(self) -> int:
@@ -130,7 +130,9 @@ def _recipe_tables(folder: RunFolder) -> Tables:
     """If the recipe is missing or has been edited past reading, what else the folder records."""
     with suppress(SlmError):
         if folder.resolved_recipe.exists():
-            return stored_tables(folder)
+            tables = stored_tables(folder)
+            build_recipe(str(folder.recipe), tables)  # raises for a value that is wrong
+            return tables
     return {"data": recorded_data(folder.path)}
 
 

@@ -80,7 +80,7 @@ def train(
             if not best:  # its last weights become the ones to beat
                 state.best_val_loss = state.val_loss
         if latest and state.step == plan.hparams.steps:
-            if world.is_main and not folder.recipe.exists():
+            if world.is_main:  # the folder may have moved, or an extension have been called off
                 info = {"precision": hardware.precision, **latest.info}
                 write_recipe(
                     folder, plan, DeviceSettings(info["micro_batch"], info["precision"], info["compiled"])

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from slm_cli.checkpoint.native import load_native
 from slm_cli.train import comparison, rehearsal, resolved
 from slm_cli.train import run as run_module
+from slm_cli.train.history import read_run
 from slm_cli.train.recipe_file import open_recipe
 from slm_cli.train.run import train
 from tests.data.hub_server import jsonl, serving
@@ -218,6 +219,18 @@ def test_an_extension_keeps_the_finished_weights_until_it_beats_them(here, monke
     assert load_native(here / "run/best.safetensors").info["val_loss"] == min(
         column(here / "run", "val_loss")
     )
+
+
+def test_an_extension_that_has_not_saved_can_be_called_off():
+    go("small.toml", *SHORT, out="run")
+    with pytest.raises(ZeroDivisionError):
+        recipe = open_recipe(
+            "run", [("train", "steps", 9), ("train", "save_every", 9), ("train", "log_every", 1)]
+        )
+        train(recipe, "cpu", [At(5, lambda: 1 / 0)])
+    assert (read_run("run").step, read_run("run").steps) == (5, 9)
+    assert not go("run", "train.steps=4").trained
+    assert not go("run").trained and read_run("run").is_finished
 
 
 def test_inspect_says_how_a_model_was_trained(here, slm):
