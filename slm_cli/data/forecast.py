@@ -87,10 +87,13 @@ def _forecast(source: Source, tokenizer: Tokenizer | None, needed: int | None, s
 
     # Without a count of rows, take the files for plain text, which a compressed one is smaller than.
     bytes_per_token = sample.size.bytes / total if total else _USUAL_BYTES_PER_TOKEN
-    seconds_per_token = bytes_per_token / sample.bytes_per_second + sample.tokenising_seconds / sample.tokens
+    size = short_bytes(min(missing * bytes_per_token, sample.size.bytes))
+    seconds_per_token = bytes_per_token / sample.bytes_per_second
+    if tokenizer:
+        seconds_per_token += sample.tokenising_seconds / sample.tokens
     sentences.append(
-        f"Downloading about {short_bytes(min(missing * bytes_per_token, sample.size.bytes))} and tokenising "
-        f"it takes about {short_duration(max(missing * seconds_per_token, 1))}, at the "
+        f"Downloading about {size}{' and tokenising it' if tokenizer else ''} takes about "
+        f"{short_duration(max(missing * seconds_per_token, 1))}, at the "
         f"{short_bytes(sample.bytes_per_second)}/s of a short trial."
     )
     if start and needed and total and total >= needed and not sample.has_sequences:
@@ -99,6 +102,8 @@ def _forecast(source: Source, tokenizer: Tokenizer | None, needed: int | None, s
         sentences.append(f"Training starts {when}, and the download goes on beside it.")
     else:
         sentences.append("Training starts after that.")
+    if not tokenizer:
+        sentences.append("Making the tokenizer and tokenising take more time, which is not known yet.")
     return " ".join(sentences)
 
 

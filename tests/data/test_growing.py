@@ -165,6 +165,7 @@ def test_a_dry_run_shows_the_disk_and_the_wait_and_keeps_nothing(hub, slm, monke
     text = shown()
     assert "295k tokens to fetch, which take 590 kB" in text and "Training starts after about" in text
     assert set(hub.downloads) == {"train-0.parquet"} and not Path("cache/data").exists()
+    assert "not known yet" in shown("tokenizer.kind=sentencepiece", "tokenizer.vocab_size=300")
     assert "That is the whole dataset" in shown("train.steps=1000")
     assert "up to 295k tokens" in (text := shown("data.source=hf:me/absent")) and "wait is unknown" in text
     prepare(Source("hf:me/text"), BYTES, max_tokens=200_000)
