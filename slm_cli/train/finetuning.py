@@ -20,9 +20,8 @@ LEAST_BATCH_PAIRS = 8
 
 # Peak rates for SmolLM2-135M, by the task and whether only adapters train.
 _RATES = {("sft", False): 1e-4, ("sft", True): 1e-3, ("dpo", False): 3e-5, ("dpo", True): 2e-4}
-_BASE_MODEL_FACTOR = (
-    3  # a model that is tuned whole and does not chat yet has more to learn, and less to lose
-)
+# A model that is tuned whole and does not chat yet has more to learn, and less to lose.
+_BASE_MODEL_FACTOR = 3
 _REFERENCE_RMS, _REFERENCE_WIDTH = 0.18, 576
 _MAX_RATE_FACTOR = 4
 

@@ -54,9 +54,8 @@ def _saved_activations(config: ModelConfig) -> int:
     qkv = config.q_dim + 2 * config.kv_dim
     # As projected, Q and K again once rotated, and the output.
     attention = qkv + (config.q_dim + config.kv_dim) + config.q_dim
-    feed_forward = (
-        3 if config.activation in GATED_ACTIVATIONS else 2
-    ) * config.ffn_dim  # around the activation
+    # The activation's input and output, and a gate if there is one.
+    feed_forward = (3 if config.activation in GATED_ACTIVATIONS else 2) * config.ffn_dim
     return norms + attention + feed_forward
 
 

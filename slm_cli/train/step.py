@@ -80,7 +80,7 @@ class TrainStep:
         """Before the first real step, for the same batch and optimizer."""
         self.optimizer.hparams = hparams
 
-    def rehearse(self, batch: Batch, steps: int = 1) -> None:
+    def dry_run(self, batch: Batch, steps: int = 1) -> None:
         """Do all the work of some steps, and wait for it, but change nothing: no loss is below -inf."""
         loss_scale = self.optimizer.loss_scale.clone()
         for _ in range(steps):

@@ -61,11 +61,11 @@ def _measure(plan: Plan, train_step: TrainStep, allowance: float) -> tuple[float
         work()
         return world.broadcast(time.perf_counter() - start)
 
-    timed(lambda: train_step.rehearse(batch))  # compiles, captures and allocates
-    single = timed(lambda: train_step.rehearse(batch))
+    timed(lambda: train_step.dry_run(batch))  # compiles, captures and allocates
+    single = timed(lambda: train_step.dry_run(batch))
     count = math.ceil(_ROUND_SECONDS / single)
     rounds = int(allowance / (count * single))
-    times = [timed(lambda: train_step.rehearse(batch, count)) / count for _ in range(rounds)]
+    times = [timed(lambda: train_step.dry_run(batch, count)) / count for _ in range(rounds)]
 
     windows = plan.data.validation[0].windows
     sample = windows.take(windows.spread(train_step.micro_batch_size * world.size))
