@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.decode.sampler import Draw, Sampler, log_sum_exp
+from slm_cli.decode.sampler import Draw, Sampler, sample_logits, score_logits
+
+if TYPE_CHECKING:
+    from slm_cli.decode.cpu.thread_pool import ThreadPool
 
 PENDING = -1
 """In a span, the token that the previous step drew for this slot, which the host has not seen yet."""
@@ -54,6 +57,9 @@ class Backend(ABC):
     runs_ahead = False
     """Whether `sample` accepts PENDING, so that a step can be queued before the last one has finished."""
 
+    pool: "ThreadPool | None" = None
+    """Threads that share the work of sampling and scoring on the host."""
+
     @classmethod
     def unsupported(cls, config: ModelConfig) -> str | None:
         """Why this back end cannot run the model, or None if it can."""
@@ -88,17 +94,10 @@ class Backend(ABC):
         return self.sample_on_host(spans, samplers, vocab)
 
     def sample_on_host(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> Draws:
-        logits = self.forward(spans)[:, :vocab]
-        draws = [sampler.sample(row) for sampler, row in zip(samplers, logits, strict=True)]
+        draws = sample_logits(self.forward(spans)[:, :vocab], samplers, self.pool)
         return lambda: draws
 
     def score(self, spans: Sequence[Span], targets: Sequence[int], vocab: int) -> np.ndarray:
         """For each output: its target's log-probability, and how many tokens rank before the target."""
-        logits = self.forward(spans)[:, :vocab]
-        scores = np.empty((len(targets), 2))
-        for index, target in enumerate(targets):  # row by row, so that each stays in the CPU's cache
-            row = logits[index]
-            logit = row[target]
-            rank = np.count_nonzero(row[:target] >= logit) + np.count_nonzero(row[target:] > logit)
-            scores[index] = float(logit) - log_sum_exp(row), rank
-        return scores
+        draws, ranks = score_logits(self.forward(spans)[:, :vocab], targets, pool=self.pool)
+        return np.column_stack([[draw.logprob for draw in draws], ranks])

@@ -1,6 +1,5 @@
 """One completion: what was asked, its state while it runs, and its result."""
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from slm_cli.decode.draft import Drafter
-from slm_cli.decode.sampler import BROKEN, BrokenLogits, Draw, Sampler, TopLogprobs
+from slm_cli.decode.sampler import BROKEN, BrokenLogits, Draw, Sampler, TopLogprobs, score_logits
 from slm_cli.decode.settings import Sampling
 from slm_cli.decode.stops import StopFilter
 from slm_cli.errors import UsageError
@@ -149,8 +148,8 @@ class Request:
     def score_prompt(self, logits: np.ndarray) -> None:
         """Take the logits of the next prompt tokens that are `unscored`."""
         following = self.prompt.ids[len(self._prompt_draws) + 1 :]
-        draws = [self.sampler.score(row, token) for row, token in zip(logits, following, strict=False)]
-        if any(math.isnan(draw.logprob) for draw in draws):
+        draws, _ = score_logits(logits, following[: len(logits)], self.sampling.top_logprobs)
+        if any(draw.token == BROKEN.token for draw in draws):
             raise BrokenLogits
         self._prompt_draws += draws
         self.is_scoring = len(draws) < len(following)

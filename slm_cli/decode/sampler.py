@@ -1,23 +1,30 @@
-"""Logits to one token, on the host.
+"""A request's sampling state, and the way from logits in the host's memory to its next token.
 
-Top-p and min-p are applied by rejection sampling: draw from the whole distribution, then ask whether the
-filters keep that token. This is exact and needs no sorting, however flat the distribution is. Tokens rank
-by score, and equal scores by id. Nothing here calls BLAS, whose threads would compete with the back end's.
+The rules themselves are in `cpu.kernels.sampling`, which this module hands one `Job` for each row.
 """
 
+import ctypes
 import math
 import random
-from collections.abc import Sequence
-from functools import cached_property
-from typing import NamedTuple
+import struct
+from array import array
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from slm_cli.decode.cpu.layout import RANDOM_NUMBERS, SAMPLING_BLOCK, Job
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError
 
-ROUNDING = 1e-6  # a mass this close to top-p has reached it
-_BLOCK = 256  # tokens in one block of the two-level cumulative distribution
+if TYPE_CHECKING:
+    from slm_cli.decode.cpu.thread_pool import ThreadPool
+
+_JOB = struct.Struct(f"{Job.penalty}q{Job.rank - Job.penalty}d{len(Job) - Job.rank}q")
+_DRAW = -1  # in place of a job's token
+_NO_RULES = (0,) * (Job.peak - Job.numbers)
+_NO_RESULTS = (0,) * (len(Job) - Job.peak)
 
 
 class BrokenLogits(SlmError):
@@ -49,16 +56,22 @@ class Sampler:
         # Only the seed, the prompt and the sample's number decide the random stream, never the batch.
         key = None if sampling.seed is None else f"{sampling.seed} {sample_index} {list(prompt_ids)}"
         self._random = random.Random(key).random
-        self._numbers: list[float] = []  # drawn from the stream since the last token joined the output
+        self._numbers = array("d")  # taken from the stream since the last token joined the output
         self._used = 0
         self.inv_temperature = 1 / min(max(sampling.temperature, 1e-30), 1e30)  # finite in float32
         self.allowed: np.ndarray | None = None  # the mask for the next token: one bool for each id
         self.count = 0  # tokens generated so far
         self._seen = set(prompt_ids) if sampling.repetition_penalty != 1 else None
-        self.penalised = np.fromiter(self._seen or (), np.int64)
+        self._penalised = array("q", self._seen or ())
         self.needs_host = sampling.adjusts_logits or sampling.top_logprobs > 0  # no device has these rules
-        self._bias = dict(sampling.logit_bias)  # and the presence and frequency penalties so far
-        self._generated: set[int] = set()
+        # The logit biases, and then the presence and frequency penalties so far. An id may be in both parts.
+        self._biased, self._biases = array("q", sampling.logit_bias), array("d", sampling.logit_bias.values())
+        self._penalty_places: dict[int, int] = {}
+
+    @property
+    def penalised(self) -> np.ndarray:
+        """The ids that the repetition penalty applies to."""
+        return np.array(self._penalised, np.int64)
 
     @cached_property
     def device_seed(self) -> int:
@@ -67,8 +80,7 @@ class Sampler:
 
     def uniform(self) -> float:
         """The next random number in [0, 1)."""
-        if self._used == len(self._numbers):
-            self._numbers.append(self._random())
+        self._take_numbers(1)
         self._used += 1
         return self._numbers[self._used - 1]
 
@@ -83,125 +95,118 @@ class Sampler:
         self.count += 1
         if self._seen is not None and token not in self._seen:
             self._seen.add(token)
-            self.penalised = np.append(self.penalised, token)
+            self._penalised.append(token)
         if self.sampling.presence_penalty or self.sampling.frequency_penalty:
-            presence = 0 if token in self._generated else self.sampling.presence_penalty
-            self._bias[token] = self._bias.get(token, 0) - presence - self.sampling.frequency_penalty
-            self._generated.add(token)
+            if token not in self._penalty_places:
+                self._penalty_places[token] = len(self._biased)
+                self._biased.append(token)
+                self._biases.append(-self.sampling.presence_penalty)
+            self._biases[self._penalty_places[token]] -= self.sampling.frequency_penalty
 
     def sample(self, logits: np.ndarray) -> Draw:
-        """The next token. Overwrites `logits`."""
-        scores = logits.copy() if self.sampling.logprobs else logits
-        self._penalise(scores)
-        if self.allowed is None:
-            token = self._choose(scores)
-        elif np.count_nonzero(self.allowed) < len(scores) // 4:  # as usual in a grammar, outside its strings
-            ids = np.flatnonzero(self.allowed)
-            place = self._choose(scores[ids])
-            token = None if place is None else int(ids[place])
-        else:
-            np.copyto(scores, -math.inf, where=~self.allowed)
-            token = self._choose(scores)
-        if token is None:
-            return BROKEN
-        return self.score(logits, token) if self.sampling.logprobs else Draw(token)
+        """The next token, from one row of logits."""
+        return sample_logits(logits[None], [self])[0]
 
-    def score(self, logits: np.ndarray, token: int) -> Draw:
-        """A given token with its log-probability and the best alternatives. Overwrites `logits`."""
-        count = min(self.sampling.top_logprobs, len(logits))
-        ids = _top_k(logits, count) if count and math.isfinite(logits.max()) else np.empty(0, np.int64)
-        ids = ids[np.argsort(-logits[ids], kind="stable")]
-        logit, top_logits = float(logits[token]), logits[ids].astype(np.float64)
-        normaliser = log_sum_exp(logits)
-        top_logprobs = zip(ids.tolist(), (top_logits - normaliser).tolist(), strict=True)
-        return Draw(token, logit - normaliser, tuple(top_logprobs))
+    def _take_numbers(self, unused: int) -> None:
+        while len(self._numbers) < self._used + unused:
+            self._numbers.append(self._random())
 
-    def keeps(self, weight: float, mass_before: float) -> bool:
-        """Whether top-p and min-p keep a token.
-
-        `weight` is its probability over the best token's, and `mass_before` is the total probability of
-        the tokens that rank before it.
-        """
-        top_p = self.sampling.top_p
-        in_nucleus = top_p == 1 or mass_before == 0 or mass_before < top_p - ROUNDING
-        return in_nucleus and weight >= self.sampling.min_p * (1 - ROUNDING)
-
-    def _penalise(self, scores: np.ndarray) -> None:
-        if len(self.penalised):
-            seen, penalty = scores[self.penalised], self.sampling.repetition_penalty
-            scores[self.penalised] = np.where(seen > 0, seen / penalty, seen * penalty)
-        if self._bias:
-            scores[np.fromiter(self._bias, np.int64)] += np.fromiter(self._bias.values(), np.float32)
-
-    def _choose(self, scores: np.ndarray) -> int | None:
-        """An index into `scores`, or None if they are broken."""
-        best = int(scores.argmax())  # the first NaN, if there is one
-        peak = float(scores[best])
-        if not math.isfinite(peak):
-            return None
-        if self.sampling.temperature == 0:
-            return best
-        if 0 < self.sampling.top_k < len(scores):
-            ids = _top_k(scores, self.sampling.top_k)
-            return int(ids[self._rejection_sample(scores[ids], peak)])
-        return self._rejection_sample(scores, peak)
-
-    def _rejection_sample(self, scores: np.ndarray, peak: float) -> int:
-        scores -= peak
-        scores *= self.inv_temperature
-        weights = np.exp(scores, out=scores)
-        cdf = _block_cdf(weights)
-        total = float(cdf[-1])
-        while True:
-            token = _inverse_cdf(weights, cdf, 1 - self.uniform())
-            weight = float(weights[token])
-            if self.keeps(weight, max(0.0, float(cdf[-1]) - weight) / total):  # kept even if it ranks last
-                return token
-            # If this token is rejected, so is every one that ranks after it: the next draw leaves them out.
-            ranks_before = weights > weight
-            np.greater_equal(weights[:token], weight, out=ranks_before[:token])
-            weights *= ranks_before
-            cdf = _block_cdf(weights)
-            if self.keeps(weight, float(cdf[-1]) / total):
-                return token
+    def _rules(self, vocab: int) -> tuple[float, ...]:
+        """The words of a job from `numbers` to `min_p`."""
+        sampling, mask = self.sampling, 0
+        if sampling.temperature:
+            self._take_numbers(RANDOM_NUMBERS)
+        if self.allowed is not None:
+            self.allowed = np.ascontiguousarray(self.allowed, bool).reshape(vocab)
+            mask = self.allowed.ctypes.data
+        return (
+            self._numbers.buffer_info()[0] + self._numbers.itemsize * self._used,
+            *self._penalised.buffer_info(),
+            self._biased.buffer_info()[0],
+            *self._biases.buffer_info(),
+            mask,
+            min(sampling.top_k, vocab),
+            sampling.repetition_penalty,
+            self.inv_temperature if sampling.temperature else 0,
+            sampling.top_p,
+            sampling.min_p,
+        )
 
 
-def log_sum_exp(logits: np.ndarray) -> float:
-    """The logarithm of softmax's denominator, or NaN if the logits are broken. Overwrites `logits`."""
-    peak = float(logits.max())
-    if not math.isfinite(peak):
-        return math.nan
-    logits -= peak
-    return peak + math.log(np.exp(logits, out=logits).sum())
+def sample_logits(
+    logits: np.ndarray, samplers: Sequence[Sampler], pool: "ThreadPool | None" = None
+) -> list[Draw]:
+    """Draw from each row with its own sampler."""
+    requests = [
+        _Request(_DRAW, each.sampling.logprobs, each.sampling.top_logprobs, each._rules(logits.shape[1]))
+        for each in samplers
+    ]
+    draws, jobs = _run(logits, requests, pool)
+    for sampler, job in zip(samplers, jobs, strict=True):
+        sampler._used += job[Job.numbers_used]
+    return draws
 
 
-def _top_k(scores: np.ndarray, k: int) -> np.ndarray:
-    """The ids of the k best scores, ascending."""
-    # View the scores as a matrix. The k-th largest column maximum is a lower bound on the k-th best
-    # score, and leaves few candidates to partition.
-    columns = min(len(scores), max(4 * k, 1024))
-    peaks = scores[: len(scores) // columns * columns].reshape(-1, columns).max(0)
-    ids = np.flatnonzero(scores >= np.partition(peaks, -k)[-k])
-    last = np.partition(scores[ids], -k)[-k]
-    ids = ids[scores[ids] >= last]
-    if surplus := len(ids) - k:  # ties for the last place go to the lowest ids
-        ids = np.delete(ids, np.flatnonzero(scores[ids] == last)[-surplus:])
-    return ids
+def score_logits(
+    logits: np.ndarray, tokens: Sequence[int], top_logprobs: int = 0, pool: "ThreadPool | None" = None
+) -> tuple[list[Draw], list[int]]:
+    """Each row's given token with its log-probability and best alternatives, and how many rank before it."""
+    if len(tokens) and not 0 <= min(tokens) <= max(tokens) < logits.shape[1]:  # the kernel checks no bounds
+        raise ValueError(f"tokens must lie in 0..{logits.shape[1] - 1}")
+    draws, jobs = _run(logits, [_Request(token, True, top_logprobs, _NO_RULES) for token in tokens], pool)
+    return draws, [job[Job.rank] for job in jobs]
 
 
-def _block_cdf(weights: np.ndarray) -> np.ndarray:
-    """The cumulative weight at the end of each block."""
-    whole = len(weights) // _BLOCK
-    sums = np.empty(whole + 1, np.float32)
-    np.einsum("ij->i", weights[: whole * _BLOCK].reshape(whole, _BLOCK), out=sums[:whole])
-    sums[whole] = weights[whole * _BLOCK :].sum()
-    return sums.cumsum(dtype=np.float64)
+class _Request(NamedTuple):
+    token: int
+    wants_score: bool
+    top_count: int
+    rules: tuple[float, ...]
 
 
-def _inverse_cdf(weights: np.ndarray, cdf: np.ndarray, quantile: float) -> int:
-    """The token at which the cumulative weight reaches `quantile` (above 0): first its block, then itself."""
-    goal = quantile * cdf[-1]
-    block = int(cdf.searchsorted(goal))
-    low = cdf[block - 1] if block else 0.0
-    inside = weights[block * _BLOCK : (block + 1) * _BLOCK].cumsum(dtype=np.float64)
-    return block * _BLOCK + int(inside.searchsorted((goal - low) / (cdf[block] - low) * inside[-1]))
+def _run(
+    logits: np.ndarray, requests: Sequence[_Request], pool: "ThreadPool | None"
+) -> tuple[list[Draw], list[tuple[int, ...]]]:
+    """Returns the draws, and the jobs with their results. A pool's threads share the rows."""
+    if not requests:
+        return [], []
+    if logits.dtype != np.float32 or logits.strides[1] != logits.itemsize:
+        logits = np.ascontiguousarray(logits, np.float32)
+    (rows, vocab), first_row = logits.shape, logits.ctypes.data
+    table = array("q", bytes(rows * _JOB.size))
+    tops: dict[int, array[int]] = {}
+    for row, (token, wants_score, top_count, rules) in zip(range(rows), requests, strict=True):
+        top = 0, 0
+        if top_count:
+            tops[row] = array("q", [0] * min(top_count, vocab))
+            top = tops[row].buffer_info()
+        start = first_row + row * logits.strides[0]
+        _JOB.pack_into(table, row * _JOB.size, start, vocab, token, wants_score, *top, *rules, *_NO_RESULTS)
+
+    threads = pool.size if pool and rows > 1 else 1
+    stride = 2 * (vocab + 2 * SAMPLING_BLOCK + vocab // SAMPLING_BLOCK)  # scores and weights, peaks and sums
+    scratch = np.empty(threads * stride, np.float32)
+    address, call = _kernel()
+    if pool and threads > 1:
+        pool.call(rows, address, scratch.ctypes.data, stride, table.buffer_info()[0])
+    else:
+        call(0, 1, rows, scratch.ctypes.data, stride, table.buffer_info()[0])
+
+    draws, jobs = [], list(_JOB.iter_unpack(table))
+    for row, job in enumerate(jobs):
+        token = job[Job.token]
+        if token < 0 or not job[Job.wants_score]:
+            draws.append(Draw(token))
+            continue
+        normaliser = job[Job.peak] + math.log(job[Job.denominator])
+        best = tuple((id, float(logits[row, id]) - normaliser) for id in tops.get(row, ()))
+        draws.append(Draw(token, float(logits[row, token]) - normaliser, best))
+    return draws, jobs
+
+
+@cache
+def _kernel() -> tuple[int, Callable[..., None]]:
+    from slm_cli.decode.cpu.native import kernel  # a GPU that does its own sampling never loads LLVM
+
+    address = kernel("sampling.sample")
+    return address, ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(address)

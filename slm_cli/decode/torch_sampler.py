@@ -1,6 +1,6 @@
 """Sampling and scoring in torch, so that a few numbers leave the GPU instead of a vocabulary's worth.
 
-This is the rejection sampling of `sampler.py` with a fixed number of attempts: the device draws a few
+This is the rejection sampling of the CPU's kernel with a fixed number of attempts: the device draws a few
 candidates for each row, and the host takes the first that top-p and min-p keep.
 """
 
@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slm_cli.decode.cpu.layout import ROUNDING
 from slm_cli.decode.sampler import Draw, Sampler
+from slm_cli.decode.settings import Sampling
 from slm_cli.model.arrays import to_device
 
 _CANDIDATES = 4  # at top-p 0.9, all are rejected, and the whole row is fetched, once in 10,000 tokens
@@ -57,12 +59,22 @@ def _sample_batch(logits: Tensor, samplers: Sequence[Sampler]) -> list[Draw]:
     draws = []
     for row, sampler in enumerate(samplers):
         for token, logprob, weight, mass in candidates[row]:
-            if weight > 0 and sampler.keeps(weight, mass):
+            if weight > 0 and _keeps(sampler.sampling, weight, mass):
                 draws.append(Draw(int(token), logprob))
                 break
         else:  # all were rejected, or the logits are broken, which the host's sampler reports
             draws.append(sampler.sample(logits[row].cpu().numpy()))
     return draws
+
+
+def _keeps(sampling: Sampling, weight: float, mass_before: float) -> bool:
+    """Whether top-p and min-p keep a token.
+
+    `weight` is its probability over the best token's, and `mass_before` is the total probability of
+    the tokens that rank before it.
+    """
+    in_nucleus = sampling.top_p == 1 or mass_before == 0 or mass_before < sampling.top_p - ROUNDING
+    return in_nucleus and weight >= sampling.min_p * (1 - ROUNDING)
 
 
 def _penalise(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
@@ -87,7 +99,7 @@ def _mask(scores: Tensor, samplers: Sequence[Sampler]) -> Tensor:
 
 
 def _draw_candidates(scores: Tensor, samplers: Sequence[Sampler]) -> tuple[Tensor, Tensor, Tensor]:
-    """Independent draws by inverse CDF: their columns, and the two figures that `Sampler.keeps` needs."""
+    """Independent draws by inverse CDF: their columns, and the two figures that `_keeps` needs."""
     sampling = samplers[0].sampling
     count = _CANDIDATES if sampling.top_p < 1 or sampling.min_p else 1
     quantiles = np.array([_quantiles(sampler, count) for sampler in samplers])
@@ -104,9 +116,8 @@ def _draw_candidates(scores: Tensor, samplers: Sequence[Sampler]) -> tuple[Tenso
 
 def _quantiles(sampler: Sampler, count: int) -> list[float]:
     if sampler.allowed is not None and np.count_nonzero(sampler.allowed) == 1:
-        return [
-            1 - sampler.uniform()
-        ] * count  # a forced token takes one number, whether or not it is sampled
+        # A forced token takes one number, whether or not it is sampled.
+        return [1 - sampler.uniform()] * count
     return [1 - sampler.uniform() for _ in range(count)]
 
 

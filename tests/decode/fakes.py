@@ -1,7 +1,7 @@
 """A back end whose logits are a plain function of the tokens in the slot, and which checks how it is used."""
 
-import random
 import zlib
+from dataclasses import replace
 from itertools import takewhile
 
 import numpy as np
@@ -71,11 +71,20 @@ class FakeBackend(Backend):
 
 
 def copy_of(sampler):
-    """A sampler with state of its own, whose draws depend only on the seed and the count, as on a device."""
+    """A sampler with state of its own, as on a device."""
     copy = Sampler(sampler.sampling, sampler.penalised.tolist())
-    copy.allowed, copy.count, seed = sampler.allowed, sampler.count, sampler.device_seed
-    copy.uniform = lambda: random.Random(seed + copy.count).random()
+    copy.allowed, copy.count, copy.device_seed = sampler.allowed, sampler.count, sampler.device_seed
     return copy
+
+
+def for_one_draw(sampler):
+    """A device's random numbers depend only on the seed and the count."""
+    fresh = Sampler(
+        replace(sampler.sampling, seed=sampler.device_seed + sampler.count),
+        sorted(sampler.penalised.tolist()),
+    )
+    fresh.allowed = sampler.allowed
+    return fresh
 
 
 class AheadBackend(FakeBackend):
@@ -99,7 +108,7 @@ class AheadBackend(FakeBackend):
             span._replace(tokens=[self.drawn[span.slot]]) if PENDING in span.tokens else span
             for span in spans
         ]
-        draws = super().sample(known, [self.samplers[span.slot] for span in sampled], vocab)()
+        draws = super().sample(known, [for_one_draw(self.samplers[span.slot]) for span in sampled], vocab)()
         self.drawn = {span.slot: max(0, draw.token) for span, draw in zip(sampled, draws, strict=True)}
         return lambda: self.log.append("wait") or draws
 

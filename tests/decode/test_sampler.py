@@ -10,7 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slm_cli.decode.sampler import BROKEN, Sampler
+from slm_cli.decode.cpu.thread_pool import ThreadPool
+from slm_cli.decode.sampler import BROKEN, Sampler, sample_logits, score_logits
 from slm_cli.decode.settings import Sampling, SamplingOptions
 from slm_cli.decode.torch_sampler import sample_rows
 from slm_cli.errors import UsageError
@@ -156,6 +157,33 @@ def test_a_mask_applies_before_the_other_rules(place):
     for sampler in samplers:
         sampler.allowed = np.array([True, False, True, True])
     assert {found.token for found in place(HALVES, samplers)} == {0, 3}
+
+
+@given(st.sampled_from([1, 9, 256, 1000]), st.integers(0, 99), st.integers(1, 1000))
+def test_scores_and_top_k_agree_with_a_sort_among_many_ties(size, seed, k):
+    rng = np.random.default_rng(seed)
+    logits = rng.integers(-4, 4, (5, size + 3)).astype(np.float32)[:, :size]
+    tokens = rng.integers(size, size=5).tolist()
+    draws, ranks = score_logits(logits, tokens, top_logprobs=7)
+    for row, token, found, rank in zip(logits, tokens, draws, ranks, strict=True):
+        order, logprobs = np.argsort(-row, kind="stable"), row - np.log(np.exp(row).sum())
+        assert (order[rank], found.logprob) == (token, pytest.approx(logprobs[token], abs=1e-5))
+        assert list(found.top_logprobs) == [(id, pytest.approx(logprobs[id], abs=1e-5)) for id in order[:7]]
+    drawn = draw(on_host, row, 100, top_k=k, temperature=1e9)
+    assert set(drawn) <= set(order[:k]) and (min(k, size) > 9 or len(set(drawn)) == min(k, size))
+
+
+def test_threads_draw_what_one_does_and_leave_the_logits_alone():
+    logits = np.random.default_rng(0).standard_normal((7, 3001), np.float32)
+    logits[4, 9], before = math.inf, logits[:4].copy()
+
+    def samplers():
+        rules = {"top_p": 0.3, "repetition_penalty": 2, "logit_bias": {5: 3}, "top_logprobs": 2, "seed": 1}
+        return [Sampler(Sampling(top_k=50 * row, **rules), [7, 8], row) for row in range(7)]
+
+    alone = [sampler.sample(row) for sampler, row in zip(samplers(), logits, strict=True)]
+    assert sample_logits(logits, samplers(), ThreadPool(3)) == alone
+    assert alone[4] == BROKEN and np.array_equal(logits[:4], before)
 
 
 def test_the_largest_integer_means_no_limit():

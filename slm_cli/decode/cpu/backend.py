@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from slm_cli.arch.tensors import count_parameters, count_table_parameters
 from slm_cli.decode import fused
 from slm_cli.decode.backend import Backend, Span
 from slm_cli.decode.cpu.cache import KVCache
-from slm_cli.decode.cpu.forward import ForwardPass
+from slm_cli.decode.cpu.forward import MAX_OWN_ROWS, ForwardPass
 from slm_cli.decode.cpu.layout import MAX_TILE, padded, zeros
+from slm_cli.decode.cpu.native import kernel
 from slm_cli.decode.cpu.thread_pool import Program, ThreadPool
 from slm_cli.decode.cpu.weights import Weights
 from slm_cli.errors import UsageError
@@ -24,12 +26,14 @@ _MAX_DEFAULT_THREADS = 16  # these fill the memory bus
 
 
 class CpuBackend(Backend):
-    """Weights keep their stored precision and arithmetic is fp32, unless `quantize` is "int8".
+    """Arithmetic is fp32, on the weights as they are stored, with two exceptions that use integers.
 
-    Then matrices are int8, their inputs int16 and the cache fp16.
+    With `quantize` set to "int8", matrices and their inputs have 8 bits. A large bf16 model on x86 multiplies
+    in 16 bits (see `kernels.bf12`). Both keep the cache in 16 bits.
     """
 
     draft_rows = MAX_TILE
+    pool: ThreadPool
 
     def __init__(
         self,
@@ -46,22 +50,24 @@ class CpuBackend(Backend):
         self.config = config
         multiplied = count_parameters(config) - count_table_parameters(config)
         worthwhile = 1 + multiplied // config.n_layer // _WEIGHTS_PER_THREAD
-        self._pool = ThreadPool(min(threads or min(worthwhile, _MAX_DEFAULT_THREADS), usable_cpus()))
-        self._weights = Weights(config, weights, quantize is not None, self._pool)
-        self._cache = KVCache(config, "fp16" if quantize else "fp32")
+        self.pool = ThreadPool(min(threads or min(worthwhile, _MAX_DEFAULT_THREADS), usable_cpus()))
+        self._weights = Weights(config, weights, quantize is not None, self.pool)
+        self._cache = KVCache(config, self._weights.cache_format)
         # If the model looks back: each slot's tokens, after the zeros that stand for those before the start.
         self._history: defaultdict[int, list[int]] = defaultdict(lambda: [0] * LOOK_BACK)
         self._looks_back = looks_back(config)
         self._logits = zeros(1, padded(config.vocab_size))
-        self._heads: dict[int, Program] = {}  # by the first row of logits that they write
-        self._build_programs()  # now, so that compiling is never timed as generation
+        self._heads: dict[tuple[bool, int], Program] = {}  # by `few_rows`, and their first row of logits
+        # Both now, so that compiling is never timed as generation.
+        self._build_programs()
+        kernel("sampling.sample")
 
     @classmethod
     def unsupported(cls, config: ModelConfig) -> str | None:
         return fused.unsupported(config)
 
     def reset(self) -> None:
-        self._pool = ThreadPool(self._pool.size)
+        self.pool = ThreadPool(self.pool.size)
         self._cache = KVCache(self.config, self._cache.format)
         self._build_programs()
 
@@ -100,7 +106,7 @@ class CpuBackend(Backend):
                     ("previous", "bigram", "trigram"), zip(*keys[rows], strict=True), strict=True
                 ):
                     self._pass.keys[name][: len(column)] = column
-            self._run_body(tokens[rows], positions[rows], caches[rows])
+            self._run_body(tokens[rows], positions[rows], caches[rows], cache_only=not any(wanted[rows]))
             done += self._run_head(wanted[rows], done)
         return self._logits[:outputs, : self.config.vocab_size]
 
@@ -122,16 +128,19 @@ class CpuBackend(Backend):
             raise ValueError(f"tokens must lie in 0..{self.config.vocab_size - 1}")
 
     def _build_programs(self) -> None:
-        self._pass = ForwardPass(self.config, self._weights, self._cache, self._pool.size)
-        self._prefill, self._decode = self._pass.body(decoding=False), self._pass.body(decoding=True)
-        self._heads = {0: self._pass.head(self._logits)}
+        """Those for decoding, which use every kernel. The others are built when they are first needed."""
+        self._pass = ForwardPass(self.config, self._weights, self._cache, self.pool.size)
+        self.step_tokens = max(Backend.step_tokens, self._pass.rows)
+        self._body = cache(self._pass.body)
+        self._body(True, True, False)
+        self._heads = {(True, 0): self._pass.head(True, self._logits)}
 
-    def _run_body(self, tokens: list[int], positions: list[int], caches: list[int]) -> None:
+    def _run_body(self, tokens: list[int], positions: list[int], caches: list[int], cache_only: bool) -> None:
         rows = len(tokens)
         self._pass.tokens[:rows] = tokens
         self._pass.positions[:rows] = positions
         self._pass.caches[:rows] = caches
-        self._pool.run(self._decode if len(set(caches)) == rows else self._prefill, rows)
+        self.pool.run(self._body(rows <= MAX_OWN_ROWS, len(set(caches)) == rows, cache_only), rows)
 
     def _run_head(self, wanted: list[bool], first: int) -> int:
         """Write the wanted rows' logits from row `first` on, and return how many there were."""
@@ -139,7 +148,8 @@ class CpuBackend(Backend):
         if 0 < rows < len(wanted):
             x[:rows] = x[: len(wanted)][wanted]
         if rows:
-            if first not in self._heads:
-                self._heads[first] = self._pass.head(self._logits[first:])
-            self._pool.run(self._heads[first], rows)
+            few_rows = rows <= MAX_OWN_ROWS
+            if (few_rows, first) not in self._heads:
+                self._heads[few_rows, first] = self._pass.head(few_rows, self._logits[first:])
+            self.pool.run(self._heads[few_rows, first], rows)
         return rows

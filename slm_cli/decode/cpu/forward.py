@@ -7,10 +7,22 @@ import numpy as np
 from slm_cli.arch.config import ModelConfig
 from slm_cli.decode import fused
 from slm_cli.decode.cpu.cache import KVCache
-from slm_cli.decode.cpu.layout import GROUP, MAX_TILE, THREAD_ROWS, Epilogue, NormKind, padded, zeros
+from slm_cli.decode.cpu.layout import (
+    GROUP,
+    INPUT_FORMATS,
+    MAX_TILE,
+    THREAD_ROWS,
+    Epilogue,
+    NormKind,
+    padded,
+    zeros,
+)
 from slm_cli.decode.cpu.native import kernel
 from slm_cli.decode.cpu.thread_pool import Call, Phase, Program
 from slm_cli.decode.cpu.weights import Weights
+
+MAX_OWN_ROWS = 3
+"""Each thread packs so few rows for itself sooner than it could share the work and wait for the others."""
 
 
 class ForwardPass:
@@ -33,15 +45,19 @@ class ForwardPass:
         self._queries = zeros(rows + 1, config.n_head * padded(config.head_dim))
         self._rope = fused.rope_tables(config, GROUP + (self.length if config.positions == "rope" else 0))
         widest_input = padded(max(config.n_embd, config.q_dim, config.ffn_dim))
-        for_linear = (rows + MAX_TILE) * (widest_input + 2 * GROUP)
-        for_attention = MAX_TILE * padded(self.length)
-        scratch = zeros(threads, for_linear + for_attention)
+        self._packed = zeros(padded(rows) + rows * widest_input)
+        self._own_packed = zeros(threads, GROUP + MAX_OWN_ROWS * widest_input)
+        # A tile's sums, and then a panel of unpacked weights or a tile's scores.
+        scratch = zeros(threads, MAX_TILE * GROUP + GROUP * widest_input + 2 * MAX_TILE * padded(self.length))
         self._scratch = scratch, scratch.shape[1]
         self._zeros = zeros(max(2 * widest_input, widths["qkv"], config.vocab_size) + GROUP)
         self._eps = np.array([config.norm_eps], np.float32)
 
-    def body(self, decoding: bool) -> Program:
-        """`decoding` promises that no two rows belong to one sequence."""
+    def body(self, few_rows: bool, decoding: bool, cache_only: bool) -> Program:
+        """`few_rows` promises at most MAX_OWN_ROWS, and `decoding` that no two belong to one sequence.
+
+        With `cache_only`, no row needs logits, so the program ends once the last layer's keys are cached.
+        """
         phases = []
         for step in fused.body(self.config):
             match step:
@@ -54,13 +70,17 @@ class ForwardPass:
                 case fused.AddRows():
                     phases.append(self._add_rows(step))
                 case fused.Linear():
-                    phases.append(self._linear(step, self.buffers[step.target]))
+                    phases += self._linear(step, self.buffers[step.target], few_rows)
                 case fused.Attention():
-                    phases += self._attention(step, decoding)
+                    write_kv, attend = self._attention(step)
+                    if cache_only and step.layer == self.config.n_layer - 1:
+                        return Program([*phases, Phase(write_kv)])
+                    # A thread must wait for the others' keys only if its rows can see theirs.
+                    phases += [Phase(write_kv, attend)] if decoding else [Phase(write_kv), Phase(attend)]
         return Program(phases)
 
-    def head(self, logits: np.ndarray) -> Program:
-        return Program([self._linear(fused.head(self.config), logits)])
+    def head(self, few_rows: bool, logits: np.ndarray) -> Program:
+        return Program(self._linear(fused.head(self.config), logits, few_rows))
 
     def _look_up(
         self, name: str, keys: np.ndarray, out: np.ndarray, scale: float = 1.0, position_table: str = ""
@@ -91,22 +111,26 @@ class ForwardPass:
         )  # fmt: skip
         return Phase(self._look_up(step.table, self.keys[step.key], found), add_rows)
 
-    def _linear(self, step: fused.Linear, target: np.ndarray) -> Phase:
+    def _linear(self, step: fused.Linear, target: np.ndarray, few_rows: bool) -> list[Phase]:
         matrix, source = self.weights.matrices[step.weight], self.buffers[step.source]
         norm = NormKind[self.config.norm if step.norm else "none"]
         epilogue = Epilogue["residual" if step.residual else step.activation]
+        packed: Call = (self._own_packed, self._own_packed.shape[1]) if few_rows else (self._packed, 0)
         pack_inputs = (
-            kernel("linear.pack_inputs", matrix.format == "int8"), *self._scratch, source, source.shape[1],
-            matrix.width, norm, self._vector(step.norm), self._vector(f"{step.norm}.bias"), self._eps,
-            matrix.inv_factors, matrix.offsets,
+            kernel("linear.pack_inputs", INPUT_FORMATS[matrix.format]), *self._scratch, *packed, source,
+            source.shape[1], matrix.width, norm, self._vector(step.norm), self._vector(f"{step.norm}.bias"),
+            self._eps, matrix.inv_factors, matrix.offsets,
         )  # fmt: skip
         matmul = (
-            kernel("linear.matmul", matrix.format), *self._scratch, target, target.shape[1], matrix.data,
-            matrix.outputs, padded(matrix.width) // GROUP, self._vector(f"{step.weight}.bias"), epilogue,
+            kernel("linear.matmul", matrix.format), *self._scratch, *packed, target, target.shape[1],
+            matrix.data, matrix.outputs, padded(matrix.width) // GROUP, self._vector(f"{step.weight}.bias"),
+            epilogue,
         )  # fmt: skip
-        return Phase(pack_inputs, matmul, matrix.data)
+        if few_rows:
+            return [Phase(pack_inputs, matmul, matrix.data)]
+        return [Phase(pack_inputs), Phase(matmul, weights=matrix.data)]
 
-    def _attention(self, step: fused.Attention, decoding: bool) -> list[Phase]:
+    def _attention(self, step: fused.Attention) -> tuple[Call, Call]:
         config, cache = self.config, self.cache
         qkv, attended = self.buffers["qkv"], self.buffers["attended"]
         shared = (
@@ -118,11 +142,10 @@ class ForwardPass:
         write_kv = (
             kernel("attention.write_kv", cache.format), *shared, qkv, qkv.shape[1],
             config.qk_norm, np.concatenate(gains), self._eps, rotated, self._rope[int(step.local_rope)],
-            np.array([1 / step.scale], np.float32),
+            np.array([step.scale], np.float32),
         )  # fmt: skip
         attend = kernel("attention.attend", cache.format), *shared, attended, attended.shape[1], step.window
-        # A thread must wait for the others' keys only if its rows can see theirs.
-        return [Phase(write_kv, attend)] if decoding else [Phase(write_kv), Phase(attend)]
+        return write_kv, attend
 
     def _vector(self, name: str) -> np.ndarray:
         """Zeros stand for a bias that the model does not have."""

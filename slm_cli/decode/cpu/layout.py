@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 GROUP = 64
-"""Widths are padded to whole groups. One int8 scale covers a group, as does one block of the cache."""
+"""Widths are padded to whole groups. One scale covers a group, as does one block of the cache."""
 
 MAX_TILE = 12
 """The most rows that any CPU multiplies in one pass over the weights."""
@@ -28,15 +28,45 @@ GROUP_BYTES = {
     "fp32": 4 * GROUP,
     "bf16": 2 * GROUP,
     "fp16": 2 * GROUP,
+    "int16": 2 * GROUP + 4,
     "bf12": 3 * GROUP // 2 + 2,
     "int8": GROUP + 2,
 }
-"""The size of one group of weights in each format. bf12 has a header, and int8 a scale."""
+"""The size of one group of weights in each format. The last three have a scale."""
+
+INPUT_FORMATS = {"int16": "int16", "bf12": "int16", "int8": "int8"} | dict.fromkeys(
+    ("fp32", "bf16", "fp16"), "fp32"
+)
+"""What each format of weights is multiplied by."""
+
+INPUT_BYTES = {"fp32": 4 * GROUP, "int16": 2 * GROUP + 4, "int8": GROUP + 20}
+"""The size of one group of inputs. `kernels.inputs` says what follows the integers."""
 
 
 # What a linear layer fuses before and after its matrix product, under the names that configs use.
 NormKind = IntEnum("NormKind", "none rms layer")
 Epilogue = IntEnum("Epilogue", "none residual relu2 swiglu geglu gelu gelu_tanh")
+
+SAMPLING_BLOCK = 256
+"""Tokens in one block of the sampler's two-level search."""
+
+RANDOM_NUMBERS = 64
+"""The most that one draw uses. Each rejection drops half of what is left, on average, so a few are enough."""
+
+ROUNDING = 1e-6
+"""A mass this close to top-p has reached it."""
+
+Job = IntEnum(
+    "Job",
+    "logits vocab token wants_score top_ids top_count "  # a token of -1 is to be drawn
+    "numbers penalised penalised_count biased biases biased_count allowed top_k "
+    "penalty inv_temperature top_p min_p "  # doubles; an inverse temperature of 0 means greedy
+    "peak denominator rank numbers_used",  # results, like the token; the first two are doubles
+    start=0,
+)
+"""The 64-bit words that tell the sampler what to do with one row of logits. Arrays are given by address."""
+
+JOB_WORDS = len(Job)
 
 
 def padded(size: int) -> int:

@@ -52,7 +52,7 @@ class ThreadPool:
         ) -> None:
             native(address, thread, size, yield_core, program, phases, rows)  # ctypes releases the GIL
 
-        self._work = work
+        self._work, self._one_call = work, Program([Phase(())])
         self._workers = [_Worker(work, thread) for thread in range(1, size)]
         # This runs at exit too, before the machine code is unloaded.
         weakref.finalize(self, _shut_down, self._workers, os.getpid())
@@ -62,6 +62,11 @@ class ThreadPool:
             if not worker.wake.is_set():
                 worker.wake.set()
         self._work(0, program.address, len(program.phases), rows)
+
+    def call(self, rows: int, *words: int) -> None:
+        """Run one kernel, given its address and arguments, without the cost of building a program."""
+        self._one_call.table[0, : len(words)] = words
+        self.run(self._one_call, rows)
 
 
 class _Worker(threading.Thread):

@@ -8,23 +8,26 @@ import numpy as np
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import count_parameters, count_table_parameters, tensor_table
+from slm_cli.decode import fused
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, padded, zeros
 from slm_cli.decode.cpu.native import has_wide_vectors, kernel
 from slm_cli.decode.cpu.thread_pool import Call, Phase, Program, ThreadPool
 
 BF12_MIN_PARAMETERS = 24_000_000
-"""bf16 models with fewer weights fit in the CPU's cache, where unpacking bf12 only costs time."""
+"""bf16 models with fewer weights fit in the CPU's cache, and are fast enough with exact fp32 arithmetic."""
 
 _FORMATS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SLAB = 1 << 19  # weights that a thread converts at a time, few enough to stay in its cache
 _RELEASED_SLABS = 64  # a matrix of more slabs gives back its file's pages after each
+_SAMPLE, _HEAD_SAMPLE = 64, 512  # rows from which the sizes of a matrix's columns are estimated
+_MAX_FACTOR = 8
 
 
 class ColumnScaling(NamedTuple):
     """int8 rounds `weights * factors - offsets`, and the kernels undo that, so any choice is right.
 
-    As in activation-aware quantisation (AWQ), a good one magnifies the columns that meet large inputs,
-    since their rounding costs the most. The weights themselves say which those are, so no data is needed.
+    As in SmoothQuant, a good one makes each column about as large as the inputs that it meets, once those are
+    divided by its factor. The weights themselves say how large the inputs are, so no data is needed.
     """
 
     factors: np.ndarray
@@ -56,9 +59,13 @@ class Weights:
         read_per_token = self._count - count_table_parameters(config)
         self._use_bf12 = read_per_token >= BF12_MIN_PARAMETERS and has_wide_vectors()
         self._arena = np.empty(0, np.uint8)
-        head = "embed" if config.tied else "head"
+        linears = [
+            step for step in (*fused.body(config), fused.head(config)) if isinstance(step, fused.Linear)
+        ]
+        steps = {step.weight: step for step in linears}
         release_pages = getattr(tensors, "release", lambda name: None)  # a checkpoint can unmap its pages
-        for name, spec in table.items():
+        # Vectors come first, since the scaling of a matrix depends on the gain of the norm before it.
+        for name, spec in sorted(table.items(), key=lambda entry: len(entry[1].shape)):
             tensor, short, release = tensors[name], name.removesuffix(".weight"), partial(release_pages, name)
             if tensor.shape != spec.shape:  # the kernels check no bounds
                 raise ValueError(f"{name} has shape {tensor.shape}, not {spec.shape}")
@@ -66,21 +73,36 @@ class Weights:
                 self.vectors[short] = _vector(tensor.astype(np.float32) + 1)
             elif tensor.ndim == 1 or short == "positions":
                 self.vectors[short] = _vector(tensor.ravel())
-            elif short == head and int8:
-                self.matrices[short] = self._pack(tensor, release, scaling=_scaling_for_head(tensor))
-            elif short.endswith("ffn.down") and int8:
-                up = self.matrices[short.replace("down", "up")]
-                self.matrices[short] = self._pack(tensor, release, scaling=_scaling_for_down(up))
             else:
-                self.matrices[short] = self._pack(tensor, release, gated=len(spec.parts) == 2)
+                scaling = self._scaling(tensor, steps[short]) if int8 and short in steps else None
+                self.matrices[short] = self._pack(tensor, release, len(spec.parts) == 2, scaling)
             release()
+        formats = {matrix.format for matrix in self.matrices.values()}
+        self.cache_format = "int16" if formats <= {"int8", "bf12"} else "fp32"
+
+    def _scaling(self, tensor: np.ndarray, step: fused.Linear) -> ColumnScaling | None:
+        if step.source == "hidden":  # the largest (thousands, in SmolLM2) come from the longest rows of `up`
+            up = self.matrices[step.weight.replace("down", "up")]
+            factors = _relative(up.row_norms[: up.outputs]).clip(1 / 2, _MAX_FACTOR)
+            return ColumnScaling(factors, np.zeros_like(factors))
+        if not step.norm:
+            return None
+        is_head = step.target == "logits"
+        sample = tensor[:: len(tensor) // (_HEAD_SAMPLE if is_head else _SAMPLE) + 1].astype(np.float32)
+        # The largest final activations (hundreds, in GPT-2) meet columns that are nearly constant.
+        means = sample.mean(axis=0) if is_head else np.zeros(tensor.shape[1], np.float32)
+        sample -= means
+        spreads = np.sqrt(np.einsum("ij,ij->j", sample, sample))
+        gains = np.abs(self.vectors[step.norm][: len(spreads)])
+        factors = np.sqrt(_relative(gains) / _relative(spreads)).clip(1 / 4, _MAX_FACTOR)
+        return ColumnScaling(factors, means * factors)
 
     def _pack(
         self,
         tensor: np.ndarray,
         release: Callable[[], None],
-        gated: bool = False,
-        scaling: ColumnScaling | None = None,
+        gated: bool,
+        scaling: ColumnScaling | None,
     ) -> Matrix:
         name = tensor.dtype.name if tensor.dtype.name in _FORMATS else "float32"
         tensor, stored = tensor.astype(name, copy=False), _FORMATS[name]
@@ -108,19 +130,16 @@ class Weights:
                     release()
 
         format = "int8" if self._int8 else "bf12" if stored == "bf16" and self._use_bf12 else stored
-        data, failed = self._allocate(tensor.shape, format), np.zeros(1, np.int64)
+        data = self._allocate(tensor.shape, format)
         if format == "int8":
             shared = _vector(factors), offsets
-            rounding = kernel("packing.quantize", stored)
+            rounding = kernel("int8.quantize", stored)
             convert(
                 rounding, lambda first: (*shared, data[first:], gated, row_norms[first // rows_per_output :])
             )
         elif format == "bf12":
-            convert(kernel("bf12.pack_bf12"), lambda first: (data[first:], failed))
-        if failed:  # too many outliers for bf12
-            data[:] = 0
-            format, data = stored, self._allocate(tensor.shape, stored)
-        if format == stored:
+            convert(kernel("bf12.pack_bf12"), lambda first: (data[first:],))
+        else:
             self._pool.run(Program([Phase(to_panels(0, data))]), height)
         self._arena = self._arena[data.size :]
         return Matrix(data, format, outputs, width, inv_factors, offsets, row_norms)
@@ -142,15 +161,7 @@ def _vector(values: np.ndarray) -> np.ndarray:
     return vector
 
 
-def _scaling_for_head(head: np.ndarray) -> ColumnScaling:
-    """The largest final activations (hundreds, in GPT-2) meet columns that are nearly constant."""
-    sample = head[:: len(head) // 512 + 1].astype(np.float32)
-    spread = sample.std(axis=0) + 1e-20
-    factors = np.clip(spread.mean() / spread, 1 / 4, 8)
-    return ColumnScaling(factors, sample.mean(axis=0) * factors)
-
-
-def _scaling_for_down(up: Matrix) -> ColumnScaling:
-    """The largest hidden activations (thousands, in SmolLM2) come from the rows of `up` with most norm."""
-    row_norms = up.row_norms[: up.outputs] + 1e-20
-    return ColumnScaling(np.clip(row_norms / row_norms.mean(), 1 / 2, 8), np.zeros_like(row_norms))
+def _relative(sizes: np.ndarray) -> np.ndarray:
+    """Each as a multiple of their mean. Never zero."""
+    sizes = sizes + 1e-20
+    return sizes / sizes.mean()

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from slm_cli.decode.sampler import ROUNDING, Sampler
+from slm_cli.decode.cpu.layout import ROUNDING
+from slm_cli.decode.sampler import Sampler
 from slm_cli.decode.triton.launch import INPUT_COLUMNS, POSITION, SLOT, Launch
 from slm_cli.model.arrays import copy_into
 

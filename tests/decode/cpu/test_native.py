@@ -98,7 +98,9 @@ def check_target(cache, cpu, features):
     output = subprocess.check_output([sys.executable, "-c", ELSEWHERE], input=pickle.dumps(jobs), env=env)
     results, code = pickle.loads(output)
     for (*job, quantize), logits in zip(jobs, results, strict=True):
-        np.testing.assert_allclose(logits, torch_logits(*job), atol=0.08 if quantize else 1e-4)
+        np.testing.assert_allclose(
+            logits, torch_logits(*job), atol=0.16 if quantize else 3e-3 if "+avx2" in features else 1e-4
+        )
     return code
 
 
@@ -121,5 +123,5 @@ def test_the_generic_target_is_right_and_its_ir_compiles_for_arm(tmp_path):
     reason="on other CPUs this target is the host's or cannot run",
 )
 def test_avx2_is_right(tmp_path):
-    code = check_target(tmp_path, "znver3", "+sse2,+avx,+avx2,+fma,+f16c")
+    code = check_target(tmp_path, "znver3", "+sse2,+ssse3,+avx,+avx2,+fma,+f16c")
     assert any("avx2.pmadd" in text for text in code)

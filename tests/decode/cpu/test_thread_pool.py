@@ -82,7 +82,7 @@ def test_the_caller_finishes_alone_where_the_workers_are_gone():
 
 def test_ctrl_c_ends_a_long_prefill_after_one_pass_and_spoils_nothing(monkeypatch):
     backend, passes = running_backend(2), []
-    expected, run = backend.forward(PROMPT).copy(), backend._pool.run
+    expected, run = backend.forward(PROMPT).copy(), backend.pool.run
 
     def interrupted(program, rows):
         passes.append(rows)
@@ -91,7 +91,7 @@ def test_ctrl_c_ends_a_long_prefill_after_one_pass_and_spoils_nothing(monkeypatc
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(backend._pool, "run", interrupted)
+        patch.setattr(backend.pool, "run", interrupted)
         backend.forward([Span(0, 0, [1] * CONFIG.block_size)])
     signal.signal(signal.SIGINT, handler)
     assert sum(passes) <= 200
@@ -111,5 +111,5 @@ def test_a_process_that_keeps_its_back_end_exits_cleanly_without_heavy_imports()
 
 
 def test_there_are_never_more_threads_than_cores_and_a_tiny_model_gets_one():
-    assert running_backend(100_000)._pool.size == 9
-    assert running_backend(None)._pool.size == 1
+    assert running_backend(100_000).pool.size == 9
+    assert running_backend(None).pool.size == 1

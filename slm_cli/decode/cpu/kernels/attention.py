@@ -4,19 +4,29 @@ A sequence's cache is a row of blocks of GROUP positions. For each layer and KV 
 its keys as a [position, channel] matrix and then its values as a [channel, position] one, both in
 panels, so that the scores and the weighted sum are both ordinary tiles of a matrix product.
 
+In int16, a position has a scale for each group of its key, and one for its whole value. That one multiplies
+the position's attention weight, and is stored where the first panels of values have room for scales.
+
 `q_per_kv` counts the query heads on each KV head, and `layer_offset` is the layer's place in a block.
 """
 
 import math  # noqa: I001
 
-from slm_cli.decode.cpu.kernels.formats import PANEL, store_fp16
+from slm_cli.decode.cpu.kernels.dot import INT16_WEIGHT_NORM
+from slm_cli.decode.cpu.kernels.formats import PAIRS, PANEL
+from slm_cli.decode.cpu.kernels.inputs import packer
 from slm_cli.decode.cpu.kernels.rowwise import apply_rope, normalize
 from slm_cli.decode.cpu.kernels.simd import (
-    LANES, Floats, Kernel, Words, as_bytes, as_floats, as_halves, ceil_div, exp, first_lanes, inline, load,
-    maximum, reduce_max, reduce_sum, splat, store, store_first,
+    LANES, LOG2_E, Bytes, Floats, Kernel, Words, absolute, as_bytes, as_floats, as_ints, as_shorts, ceil_div,
+    exp2, first_lanes, fma, inline, load, maximum, reduce_max, reduce_sum, splat, store, store_first,
+    store_rounded,
 )  # fmt: skip
 from slm_cli.decode.cpu.kernels.tile import TILE, tile_for
-from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES
+from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, INPUT_BYTES
+
+_VALUE_LIMIT = INT16_WEIGHT_NORM // math.isqrt(GROUP)  # keeps a channel's norm over a block within its limit
+# The 32-bit words in one group of a panel.
+_INT16_WORDS, _FP32_WORDS = (PANEL * GROUP_BYTES[format] // 4 for format in ("int16", "fp32"))
 
 
 @inline
@@ -38,31 +48,83 @@ def _partition(part: int, parts: int, rows: int, kv_heads: int, positions: Words
     return start, stop
 
 
+_pack_int16 = packer("int16")
+
+
+@inline
+def _store_fp32_key(keys: Floats, place: int, key: Floats, groups: int) -> None:
+    """A key's channels lie a column apart, so they are scattered one by one."""
+    lane = keys + (place // PANEL * groups * _FP32_WORDS + place % PANEL)
+    for channel in range(groups * GROUP):
+        lane[channel * PANEL] = key[channel]
+
+
+@inline
+def _store_fp32_value(values: Floats, place: int, value: Floats, groups: int) -> None:
+    for i in range(0, groups * GROUP, LANES):
+        store(values + (i // PANEL * _FP32_WORDS + place * PANEL + i % PANEL), load(value + i))
+
+
+@inline
+def _store_int16_key(keys: Floats, place: int, key: Floats, groups: int) -> None:
+    """It is packed like an input, in the scratch memory after it, and its pairs and scale are scattered."""
+    packed = as_ints(key + groups * GROUP)
+    for group in range(groups):
+        _pack_int16(as_bytes(packed), 0, key + group * GROUP, 0, 1)
+        lane = as_ints(keys) + ((place // PANEL * groups + group) * _INT16_WORDS + place % PANEL)
+        lane[0] = packed[PAIRS]
+        for pair in range(PAIRS):
+            lane[(1 + pair) * PANEL] = packed[pair]
+
+
+@inline
+def _value_scale_at(values: Floats, place: int) -> Floats:
+    return values + (place // PANEL * _INT16_WORDS + place % PANEL)
+
+
+@inline
+def _store_int16_value(values: Floats, place: int, value: Floats, groups: int) -> None:
+    """The other half of each pair is another position's, and may be another thread's to write."""
+    peaks, poison = splat(1e-30), splat(0.0)
+    for i in range(0, groups * GROUP, LANES):
+        peaks, poison = maximum(peaks, absolute(load(value + i))), fma(load(value + i), 0.0, poison)
+    peak = reduce_max(peaks)
+    _value_scale_at(values, place)[0] = peak + reduce_sum(poison)  # NaN if any channel is
+    integers = as_ints(value + groups * GROUP)
+    for first in range(0, groups * GROUP, PANEL):
+        store_rounded(integers, load(value + first), _VALUE_LIMIT / peak)
+        store_rounded(integers + LANES, load(value + (first + LANES)), _VALUE_LIMIT / peak)
+        step = values + (first // PANEL * _INT16_WORDS + (1 + place % PAIRS) * PANEL)
+        for lane in range(PANEL):
+            as_shorts(step)[2 * lane + place // PAIRS] = integers[lane]
+
+
 def write_kv(format: str) -> Kernel:
-    itemsize = GROUP_BYTES[format] // GROUP
-    store_items, as_items = (store_fp16, as_halves) if format == "fp16" else (store, as_floats)
+    pack, input_bytes = packer(format), INPUT_BYTES[format]
+    store_key = _store_int16_key if format == "int16" else _store_fp32_key
+    store_value = _store_int16_value if format == "int16" else _store_fp32_value
+    group_bytes = GROUP * GROUP_BYTES[format]  # of channels, at all the positions of a block
 
     def kernel(
         part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int,
         positions: Words, caches: Words, layer_offset: int, block_bytes: int,
-        kv_heads: int, q_per_kv: int, head_dim: int, queries: Floats, qkv: Floats, stride: int,
-        qk_norm: int, gains: Floats, eps: Floats, rope_dim: int, rope_table: Floats, inv_scale: Floats,
+        kv_heads: int, q_per_kv: int, head_dim: int, queries: Bytes, qkv: Floats, stride: int,
+        qk_norm: int, gains: Floats, eps: Floats, rope_dim: int, rope_table: Floats, scale: Floats,
     ) -> None:  # fmt: skip
         """Apply QK-norm and RoPE, cache keys and values, and pack the scaled queries for `attend`.
 
-        Queries go to [KV head, group of channels, row * q_per_kv, GROUP]. `gains` is Q's, K's and zeros.
+        Queries go to [KV head, group of channels, row * q_per_kv], and their scale includes log2(e), since
+        softmax works in base 2. `gains` is Q's, K's and zeros.
         """
-        padded_dim = ceil_div(head_dim, GROUP) * GROUP
-        matrix_items = GROUP * padded_dim
+        groups = ceil_div(head_dim, GROUP)
+        padded_dim, matrix_bytes = groups * GROUP, groups * group_bytes
         normed = scratch + part * scratch_stride
-        rotated, converted = normed + padded_dim, as_items(normed + 2 * padded_dim)
+        rotated, ready = normed + padded_dim, normed + 2 * padded_dim
         start, stop = _partition(part, parts, rows, kv_heads, positions)
         for pair in range(start, stop):
             row, head = divmod(pair, kv_heads)
             block, place = divmod(positions[row], GROUP)
-            head_offset = layer_offset + head * 2 * matrix_items * itemsize
-            keys = as_items(caches[row] + block * block_bytes + head_offset)
-            values = keys + matrix_items
+            keys = caches[row] + block * block_bytes + layer_offset + head * 2 * matrix_bytes
             for member in range(q_per_kv + 2):  # the queries that share this KV head, its key, its value
                 is_query, is_value = member < q_per_kv, member > q_per_kv
                 index = head * q_per_kv + member if is_query else member * kv_heads + head
@@ -74,20 +136,16 @@ def write_kv(format: str) -> Kernel:
                 if rope_dim and not is_value:
                     apply_rope(x, rotated, head_dim, rope_dim // 2, rope_table + positions[row] * rope_dim)
                     x = rotated
+                factor = splat(scale[0] * LOG2_E if is_query else 1.0)
                 for i in range(0, padded_dim, LANES):
-                    vector = first_lanes(load(x + i), head_dim - i, 0.0)
-                    if is_query:
-                        channel_group = (head * padded_dim + i) // GROUP
-                        query = (channel_group * rows + row) * q_per_kv + member
-                        store(queries + (query * GROUP + i % GROUP), vector / inv_scale[0])
-                    elif is_value:
-                        column = i // PANEL * GROUP + place
-                        store_items(values + (column * PANEL + i % PANEL), vector)
-                    else:  # a key's channels lie a column apart, so they are scattered one by one
-                        store_items(converted, vector)
-                        column = place // PANEL * padded_dim + i
-                        for lane in range(LANES):
-                            keys[(column + lane) * PANEL + place % PANEL] = converted[lane]
+                    store(ready + i, first_lanes(load(x + i) * factor, head_dim - i, 0.0))
+                if is_query:
+                    query = (head * groups * rows + row) * q_per_kv + member
+                    pack(queries + query * input_bytes, rows * q_per_kv * input_bytes, ready, GROUP, groups)
+                elif is_value:
+                    store_value(as_floats(keys + matrix_bytes), place, ready, groups)
+                else:
+                    store_key(as_floats(keys), place, ready, groups)
 
     return kernel
 
@@ -99,8 +157,8 @@ def _score_at(scores: Floats, position: int) -> Floats:
 
 
 @inline
-def _softmax(scores: Floats, start: int, stop: int, blocks: int) -> float:
-    """Exponentiate one query's scores in place, with zeros outside start..stop, and return their sum."""
+def _mask(scores: Floats, start: int, stop: int, blocks: int) -> float:
+    """Set one query's scores outside start..stop to minus infinity, and return the largest."""
     for i in range(0, start, LANES):  # the sliding window
         cell = _score_at(scores, i)
         store(cell, first_lanes(splat(-math.inf), start - i, load(cell)))
@@ -113,29 +171,38 @@ def _softmax(scores: Floats, start: int, stop: int, blocks: int) -> float:
         for i in range(0, GROUP, LANES):
             block_peak = maximum(load(scores + (block * TILE * GROUP + i)), block_peak)
         peak = maximum(block_peak, peak)
-    peak, sums = splat(reduce_max(peak)), splat(0.0)
-    for block in range(blocks):
-        for i in range(0, GROUP, LANES):
-            cell = scores + (block * TILE * GROUP + i)
-            weight = exp(load(cell) - peak)
-            store(cell, weight)
-            sums = sums + weight
-    return reduce_sum(sums)
+    return reduce_max(peak)
 
 
 def attend(format: str) -> Kernel:
-    tile = tile_for(format)
+    score_tile, value_tile, is_int16 = tile_for(format), tile_for(format, scaled=False), format == "int16"
+    pack, input_bytes = packer(format), INPUT_BYTES[format]
     group_bytes = PANEL * GROUP_BYTES[format]
+    value_unit = 1 / _VALUE_LIMIT if is_int16 else 1.0
+
+    @inline
+    def softmax(scores: Floats, peak: float, blocks: int, values: Bytes, block_bytes: int) -> float:
+        """Turn one query's scores into weights for the values, in place, and return the denominator."""
+        sums = splat(0.0)
+        for block in range(blocks):
+            for i in range(0, GROUP, LANES):
+                cell = scores + (block * TILE * GROUP + i)
+                weight = exp2(load(cell) - peak)
+                sums = sums + weight
+                if is_int16:
+                    weight = weight * load(_value_scale_at(as_floats(values + block * block_bytes), i))
+                store(cell, weight)
+        return reduce_sum(sums)
 
     def kernel(
         part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int,
         positions: Words, caches: Words, layer_offset: int, block_bytes: int,
-        kv_heads: int, q_per_kv: int, head_dim: int, queries: Floats, out: Floats, stride: int, window: int,
+        kv_heads: int, q_per_kv: int, head_dim: int, queries: Bytes, out: Floats, stride: int, window: int,
     ) -> None:  # fmt: skip
         """softmax(Q K') V. A tile holds queries of one sequence on one KV head, and reads that head once."""
         groups = ceil_div(head_dim, GROUP)
         matrix_bytes = groups * group_bytes * (GROUP // PANEL)
-        query_step, score_step = rows * q_per_kv * GROUP * 4, TILE * GROUP * 4  # bytes between groups
+        query_step, weight_step = rows * q_per_kv * input_bytes, TILE * input_bytes  # bytes between groups
         inv_totals = scratch + part * scratch_stride
         sums, scores = inv_totals + GROUP, inv_totals + (1 + TILE) * GROUP
         start, stop = _partition(part, parts, rows, kv_heads, positions)
@@ -150,28 +217,33 @@ def attend(format: str) -> Kernel:
                 # Blocks before the first query's window are skipped, and positions count from there on.
                 first_block = max(0, positions[first // q_per_kv] + 1 - window) // GROUP
                 keys = as_bytes(cache + first_block * block_bytes + layer_offset + head * 2 * matrix_bytes)
+                values = keys + matrix_bytes
                 length = positions[(first + count - 1) // q_per_kv] + 1 - first_block * GROUP
                 blocks = ceil_div(length, GROUP)
 
-                q = queries + (head * groups * rows * q_per_kv + first) * GROUP
+                q = queries + (head * groups * rows * q_per_kv + first) * input_bytes
                 for panel in range(ceil_div(length, PANEL)):
                     block, place = divmod(panel * PANEL, GROUP)
                     k = keys + (block * block_bytes + place // PANEL * groups * group_bytes)
                     # Prefetch the next block's keys, or after the last block, the first one's values.
                     ahead = k + (block_bytes if block + 1 < blocks else matrix_bytes - block * block_bytes)
                     target = scores + (block * TILE * GROUP + place)
-                    tile(count, target, False, groups, k, group_bytes, q, query_step, ahead, group_bytes, 1)
+                    score_tile(count, target, groups, k, group_bytes, q, query_step, ahead, group_bytes, 1)
 
+                weights = as_bytes(scores + blocks * TILE * GROUP if is_int16 else scores)
                 for query in range(count):
                     visible = positions[(first + query) // q_per_kv] + 1 - first_block * GROUP
-                    total = _softmax(scores + query * GROUP, max(0, visible - window), visible, blocks)
-                    inv_totals[query] = 1 / total
+                    own = scores + query * GROUP
+                    peak = _mask(own, max(0, visible - window), visible, blocks)
+                    inv_totals[query] = value_unit / softmax(own, peak, blocks, values, block_bytes)
+                    if is_int16:
+                        pack(weights + query * input_bytes, weight_step, own, TILE * GROUP, blocks)
 
                 for channel in range(0, head_dim, PANEL):
-                    v = keys + (matrix_bytes + channel // PANEL * group_bytes)
+                    v = values + channel // PANEL * group_bytes
                     ahead = v + block_bytes
-                    tile(
-                        count, sums, False, blocks, v, block_bytes, scores, score_step, ahead, block_bytes, 1
+                    value_tile(
+                        count, sums, blocks, v, block_bytes, weights, weight_step, ahead, block_bytes, 1
                     )
                     for query in range(count):
                         row, member = divmod(first + query, q_per_kv)

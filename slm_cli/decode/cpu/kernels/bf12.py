@@ -1,130 +1,122 @@
-"""bf12: bf16 weights in 12 bits each, with no loss, because decoding is as fast as the weights are small.
+"""bf12: bf16 weights in 12 bits each, which become int16. It needs x86's byte instructions.
 
-Nearly all weights in one group of a panel lie within 15 binades of its largest. So a weight's low byte
-is kept as it is, and its high byte becomes four bits: the sign, and three of the exponent above the group's
-base. A header of one column holds that base, and lists the few outliers that lie below it.
+Decoding is as fast as the weights are small, and prefill is nearly twice as fast in int16 as in floats. So a
+weight is its group's scale, a power of two, times an unsigned byte, times one of ±1, ±2 ... ±64, which four
+bits name. That is exact for weights within about 1/100 of their group's largest, and within 1/16,000 of the
+largest for the rest.
+
+Two steps take three vectors. The first two have a step's bytes, as the low and high rows of its first column
+and then of its second. The third has their codes, the first step's in the low half of each byte.
 """
 
-from typing import Any  # noqa: I001
-
-from llvmlite import ir
+from llvmlite import ir  # noqa: I001
 from numba import types
 
-from slm_cli.decode.cpu.kernels.formats import PANEL
-from slm_cli.decode.cpu.kernels.simd import (
-    I8, I16, I32, I64, Bytes, Kernel, Words, as_halves, call, ceil_div, inline, prefetch, primitive, read,
-    write,
+from slm_cli.decode.cpu.kernels.dot import INT16_WEIGHT_NORM, look_up_bytes, multiply_byte_pairs
+from slm_cli.decode.cpu.kernels.formats import (
+    COLUMN_BYTES, PAIRS, PANEL, STEP_BYTES, column_loader, read_column, store_scales,
 )  # fmt: skip
-from slm_cli.decode.cpu.layout import GROUP
+from slm_cli.decode.cpu.kernels.simd import (
+    FLOATS, INTS, LANES, Bytes, Kernel, Vector, absolute, as_floats, ceil_div, float_call, fma, inline,
+    larger, maximum, offset, primitive, read, rounded, splat, sqrt, store, vector, write,
+)  # fmt: skip
+from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES
 
-# Both types fill one register. Four columns become three: two of low bytes and one of high bits.
-_COLUMN, _BYTES = ir.VectorType(I16, PANEL), ir.VectorType(I8, 2 * PANEL)
-_KEPT_BITS = 0x87  # of a high byte: the sign, and the three lowest
-_MAGNITUDE = 0x7FFF
-_MAX_OUTLIERS = PANEL // 2 - 1  # a header is the base, a count, and pairs of place and weight
-# The bytes of two columns, as indices into their low and then their high bytes, in x86's cheapest order.
-_INTERLEAVE = [
-    plane * 2 * PANEL + lane + 8 * column + byte
-    for column in range(2)
-    for lane in range(0, 2 * PANEL, 16)
-    for byte in range(8)
-    for plane in range(2)
-]
+TWO_STEPS_BYTES = 3 * 4 * LANES
 
+_MULTIPLIERS = [sign * 2**power for sign in (1, -1) for power in (0, 1, 2, 3, 4, 5, 6, 6)]
+_LIMIT = 2**14  # no byte times a multiplier reaches this
+_EXPONENT_BITS = 0x7F800000
+_COLUMN, _GROUP = COLUMN_BYTES["bf16"], PANEL * GROUP_BYTES["bf12"]
+_INT16_SCALES, _INT16_GROUP = COLUMN_BYTES["fp32"], PANEL * GROUP_BYTES["int16"]
 
-def _column_pointers(b: ir.IRBuilder, first: ir.Value, count: int) -> list[ir.Value]:
-    return [b.gep(first, [I64(index * PANEL)]) for index in range(count)]
+_load_column = column_loader("bf16")
 
 
-def _permuted(b: ir.IRBuilder, x: ir.Value, y: ir.Value, order: list[int]) -> list[ir.Value]:
-    halves = order[: 2 * PANEL], order[2 * PANEL :]
-    return [b.shuffle_vector(x, y, ir.VectorType(I32, 2 * PANEL)(half)) for half in halves]
-
-
-def _rotated(b: ir.IRBuilder, x: ir.Value, left: int) -> ir.Value:
-    """Rotate each pair of bytes. Rotating by four moves the kept bits into the bits that are not kept."""
-    x = b.bitcast(x, _COLUMN)
-    return b.bitcast(b.or_(b.shl(x, _COLUMN(left)), b.lshr(x, _COLUMN(16 - left))), _BYTES)
-
-
-def _broadcast_high_byte(b: ir.IRBuilder, base: ir.Value) -> ir.Value:
-    byte = b.insert_element(_BYTES(None), b.trunc(b.lshr(base, I64(8)), I8), I32(0))
-    return b.shuffle_vector(byte, byte, ir.VectorType(I32, 2 * PANEL)(None))
+def read_bf12_step(b: ir.IRBuilder, pointer: ir.Value, step: int) -> list[ir.Value]:
+    """The first or the second of two steps, as two vectors of int16 pairs."""
+    magnitudes, codes = (read(b, offset(b, pointer, 4 * LANES * index), INTS) for index in (step, 2))
+    multipliers = look_up_bytes(b, _MULTIPLIERS, b.and_(b.lshr(codes, INTS(4 * step)), INTS(0x0F0F0F0F)))
+    masks = 0x00FF00FF, 0xFF00FF00
+    return [multiply_byte_pairs(b, b.and_(magnitudes, INTS(mask)), multipliers) for mask in masks]
 
 
 @primitive(types.void)
-def _pack_four_columns(b: ir.IRBuilder, source: ir.Value, target: ir.Value, base: ir.Value) -> None:
-    columns = [read(b, place, _BYTES) for place in _column_pointers(b, source, 4)]
-    deinterleave = sorted(range(4 * PANEL), key=_INTERLEAVE.__getitem__)
-    lows, highs = zip(*(_permuted(b, columns[i], columns[i + 1], deinterleave) for i in (0, 2)), strict=True)
-    first, second = (b.and_(b.sub(high, _broadcast_high_byte(b, base)), _BYTES(_KEPT_BITS)) for high in highs)
-    high_bits = b.or_(first, _rotated(b, second, 4))
-    for place, value in zip(_column_pointers(b, target, 3), [*lows, high_bits], strict=True):
-        write(b, place, value)
-
-
-@primitive(types.void)
-def _unpack_four_columns(b: ir.IRBuilder, source: ir.Value, target: ir.Value, base: ir.Value) -> None:
-    *lows, bits = (read(b, place, _BYTES) for place in _column_pointers(b, source, 3))
-    base_byte = _broadcast_high_byte(b, base)
-    highs = [b.add(b.and_(x, _BYTES(_KEPT_BITS)), base_byte) for x in (bits, _rotated(b, bits, 12))]
-    columns = _permuted(b, lows[0], highs[0], _INTERLEAVE) + _permuted(b, lows[1], highs[1], _INTERLEAVE)
-    for place, column in zip(_column_pointers(b, target, 4), columns, strict=True):
-        write(b, place, column)
-
-
-def _magnitude_reduction(kind: str) -> Any:
-    def emit(b: ir.IRBuilder, source: ir.Value) -> ir.Value:
-        wide = ir.VectorType(I16, 4 * PANEL)
-        magnitudes = b.and_(read(b, source, wide), wide(_MAGNITUDE))
-        return b.zext(call(b, f"llvm.vector.reduce.{kind}.v{wide.count}i16", I16, magnitudes), I64)
-
-    return primitive(types.int64)(emit)
-
-
-_min_magnitude, _max_magnitude = (
-    _magnitude_reduction("umin"),
-    _magnitude_reduction("umax"),
-)  # among four columns
-
-
-def pack_bf12() -> Kernel:
-    def kernel(
-        part: int, parts: int, rows: int, source: Bytes, groups: int, target: Bytes, failed: Words
-    ) -> None:  # fmt: skip
-        """From bf16 panels. Sets `failed` if a group has more outliers than its header can list."""
-        panels = ceil_div(rows, PANEL)
-        for group in range(panels * part // parts * groups, panels * (part + 1) // parts * groups):
-            x = as_halves(source) + group * GROUP * PANEL
-            header = as_halves(target) + group * (1 + 3 * GROUP // 4) * PANEL
-            peak = count = 0
-            for i in range(0, GROUP * PANEL, 4 * PANEL):
-                peak = max(peak, _max_magnitude(x + i))
-            base = max(0, (peak >> 8) - 7) << 8
-            for i in range(0, GROUP * PANEL, 4 * PANEL):
-                _pack_four_columns(x + i, header + (PANEL + i // 4 * 3), base)
-                if _min_magnitude(x + i) >= base:
-                    continue
-                for place in range(i, i + 4 * PANEL):
-                    if x[place] & _MAGNITUDE < base:
-                        if count == _MAX_OUTLIERS:
-                            failed[0] = 1
-                            return
-                        count += 1
-                        header[2 * count], header[2 * count + 1] = place, x[place]
-            header[0], header[1] = base, count
-
-    return kernel
+def _unpack_two_steps(b: ir.IRBuilder, source: ir.Value, target: ir.Value) -> None:
+    for index, pairs in enumerate(read_bf12_step(b, source, 0) + read_bf12_step(b, source, 1)):
+        write(b, offset(b, target, 4 * LANES * index), pairs)
 
 
 @inline
-def unpack_bf12(source: Bytes, target: Bytes, ahead: Bytes) -> None:
-    """Restore one group to bf16, and meanwhile prefetch a third of a group from `ahead`."""
-    header, out = as_halves(source), as_halves(target)
-    base = header[0]
-    prefetch(ahead + GROUP * PANEL // 2)
-    for i in range(0, GROUP * PANEL // 4, PANEL):
-        prefetch(ahead + 2 * i)
-        _unpack_four_columns(header + (PANEL + 3 * i), out + 4 * i, base)
-    for entry in range(1, header[1] + 1):
-        out[header[2 * entry]] = header[2 * entry + 1]
+def unpack_bf12(source: Bytes, target: Bytes, groups: int) -> None:
+    """Groups of a panel, from bf12 to int16."""
+    for group in range(groups):
+        packed, unpacked = source + group * _GROUP, target + group * _INT16_GROUP
+        low_scales, high_scales = _load_column(packed)
+        store(as_floats(unpacked), low_scales)
+        store(as_floats(unpacked) + LANES, high_scales)
+        for index in range(PAIRS // 2):
+            _unpack_two_steps(
+                packed + (_COLUMN + index * TWO_STEPS_BYTES),
+                unpacked + (_INT16_SCALES + 2 * index * STEP_BYTES),
+            )
+
+
+@primitive(vector)
+def _power_of_two_below(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return b.bitcast(b.and_(b.bitcast(x, INTS), INTS(_EXPONENT_BITS)), FLOATS)
+
+
+def _encode(b: ir.IRBuilder, weights: ir.Value, inverse_scales: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Bytes and codes. The multiplier is the power of two that brings a weight into 128..255, or else 1."""
+    size = b.fmul(float_call(b, "fabs", weights), inverse_scales)
+    exponent_of_128, exponent_of_1 = INTS(127 + 7), INTS(127)
+    power = b.sub(b.lshr(b.bitcast(larger(b, size, FLOATS(128.0)), INTS), INTS(23)), exponent_of_128)
+    inverse_multiplier = b.bitcast(b.shl(b.sub(exponent_of_1, power), INTS(23)), FLOATS)
+    sign = b.and_(b.lshr(b.bitcast(weights, INTS), INTS(28)), INTS(8))
+    return b.and_(rounded(b, size, inverse_multiplier), INTS(0xFF)), b.or_(b.and_(power, INTS(7)), sign)
+
+
+@primitive(types.void)
+def _pack_two_steps(b: ir.IRBuilder, source: ir.Value, target: ir.Value, *inverse_scales: ir.Value) -> None:
+    all_codes = INTS(0)
+    for step in range(2):
+        all_magnitudes = INTS(0)
+        for member in range(2):
+            column = read_column(b, "bf16", offset(b, source, (step + member * PAIRS) * _COLUMN))
+            for half in range(2):
+                magnitudes, codes = _encode(b, column[half], inverse_scales[half])
+                shift = 8 * (2 * member + half)
+                all_magnitudes = b.or_(all_magnitudes, b.shl(magnitudes, INTS(shift)))
+                all_codes = b.or_(all_codes, b.shl(codes, INTS(shift + 4 * step)))
+        write(b, offset(b, target, 4 * LANES * step), all_magnitudes)
+    write(b, offset(b, target, 8 * LANES), all_codes)
+
+
+@inline
+def _scale(peak: Vector, squares: Vector) -> Vector:
+    """The smallest that keeps both the weights and their norm within their limits. NaN if any is."""
+    size = maximum(sqrt(squares) * (_LIMIT / INT16_WEIGHT_NORM), peak)
+    return fma(squares, 0.0, _power_of_two_below(size) * (2 / _LIMIT))
+
+
+def pack_bf12() -> Kernel:
+    def kernel(part: int, parts: int, rows: int, source: Bytes, groups: int, target: Bytes) -> None:
+        """From bf16 panels."""
+        panels = ceil_div(rows, PANEL)
+        for group in range(panels * part // parts * groups, panels * (part + 1) // parts * groups):
+            x, out = source + group * GROUP * _COLUMN, target + group * _GROUP
+            low_peak = high_peak = splat(1e-30)
+            low_squares = high_squares = splat(0.0)
+            for column in range(GROUP):
+                low, high = _load_column(x + column * _COLUMN)
+                low_peak, high_peak = maximum(low_peak, absolute(low)), maximum(high_peak, absolute(high))
+                low_squares, high_squares = fma(low, low, low_squares), fma(high, high, high_squares)
+            low_scale, high_scale = _scale(low_peak, low_squares), _scale(high_peak, high_squares)
+            store_scales(out, low_scale, high_scale)
+            low_inverse, high_inverse = splat(1.0) / low_scale, splat(1.0) / high_scale
+            for index in range(PAIRS // 2):
+                place = out + (_COLUMN + index * TWO_STEPS_BYTES)
+                _pack_two_steps(x + 2 * index * _COLUMN, place, low_inverse, high_inverse)
+
+    return kernel

@@ -1,28 +1,52 @@
 """Token embeddings, read out of panels, so that a tied table is in memory once."""
 
+from collections.abc import Callable  # noqa: I001
+
 from slm_cli.decode.cpu.kernels.bf12 import unpack_bf12
-from slm_cli.decode.cpu.kernels.formats import PANEL, column_loader
+from slm_cli.decode.cpu.kernels.formats import COLUMN_BYTES, PAIRS, PANEL, SCALE_FORMATS, column_loader
+from slm_cli.decode.cpu.kernels.hadamard import rotate_group
+from slm_cli.decode.cpu.kernels.int8 import int8_weight
 from slm_cli.decode.cpu.kernels.rowwise import normalize
 from slm_cli.decode.cpu.kernels.simd import (
-    LANES,
-    Bytes,
-    Floats,
-    Kernel,
-    Words,
-    as_bytes,
-    ceil_div,
-    load,
-    store,
-    store_first,
-)
+    LANES, Bytes, Floats, Kernel, Words, as_bytes, as_shorts, ceil_div, inline, load, store, store_first,
+)  # fmt: skip
 from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, NormKind
 
 
+def _row_reader(format: str) -> Callable[[Bytes, int, Floats], None]:
+    """read(group, row, values): one row of a panel's group. The scratch memory after `values` is used too."""
+    float_format = SCALE_FORMATS.get(format, format)
+    load_column, column_bytes = column_loader(float_format), COLUMN_BYTES[float_format]
+
+    @inline
+    def one_float(column: Bytes, row: int, scratch: Floats) -> float:
+        low, high = load_column(column)
+        store(scratch, low)
+        store(scratch + LANES, high)
+        return scratch[row]
+
+    def read_floats(group: Bytes, row: int, values: Floats) -> None:
+        for i in range(GROUP):
+            values[i] = one_float(group + i * column_bytes, row, values + GROUP)
+
+    def read_int8(group: Bytes, row: int, values: Floats) -> None:
+        scale = one_float(group, row, values)
+        for i in range(GROUP):
+            values[i] = scale * int8_weight(group, row, i)
+        rotate_group(values)  # the transform is its own inverse
+
+    def read_bf12(group: Bytes, row: int, values: Floats) -> None:
+        scales = values + GROUP
+        unpack_bf12(group, as_bytes(scales), 1)
+        pairs = as_shorts(scales + PANEL)
+        for i in range(GROUP):
+            values[i] = scales[row] * pairs[2 * (i % PAIRS * PANEL + row) + i // PAIRS]
+
+    return inline({"int8": read_int8, "bf12": read_bf12}.get(format, read_floats))
+
+
 def look_up(format: str) -> Kernel:
-    is_bf12, is_int8 = format == "bf12", format == "int8"
-    group_bytes = PANEL * GROUP_BYTES[format]
-    float_format = "bf16" if is_bf12 or is_int8 else format
-    read_column, column_bytes = column_loader(float_format), PANEL * GROUP_BYTES[float_format] // GROUP
+    read_row, group_bytes = _row_reader(format), PANEL * GROUP_BYTES[format]
 
     def kernel(
         part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int, out: Floats, stride: int,
@@ -30,26 +54,14 @@ def look_up(format: str) -> Kernel:
         positions: Words, position_table: Floats, position_stride: int,
     ) -> None:  # fmt: skip
         """out[row] = scale * table[token] + position_table[position]."""
-        column = scratch + part * scratch_stride
-        unpacked, groups = as_bytes(column + GROUP), ceil_div(width, GROUP)
+        values, groups = scratch + part * scratch_stride, ceil_div(width, GROUP)
         for row in range(rows * part // parts, rows * (part + 1) // parts):
             panel, lane = divmod(tokens[row], PANEL)
             position_row = position_table + positions[row] * position_stride
             for group in range(groups):
-                w = table + (panel * groups + group) * group_bytes
-                if is_bf12:
-                    unpack_bf12(w, unpacked, w + group_bytes)
-                    w = unpacked
-                for i in range(min(GROUP, width - group * GROUP)):
-                    if i == 0 or not is_int8:  # an int8 group's one column of floats is its scales
-                        low, high = read_column(w + i * column_bytes)
-                        store(column, low)
-                        store(column + LANES, high)
-                    value, channel = column[lane], group * GROUP + i
-                    if is_int8:
-                        pair = (1 + i // 2) * PANEL + lane  # after the scales, two columns at a time
-                        signed = (w[2 * pair + i % 2] ^ 128) - 128  # sign extension
-                        value = (value * signed + offsets[channel]) * inv_factors[channel]
+                read_row(table + (panel * groups + group) * group_bytes, lane, values)
+                for channel in range(group * GROUP, min(width, (group + 1) * GROUP)):
+                    value = (values[channel % GROUP] + offsets[channel]) * inv_factors[channel]
                     out[row * stride + channel] = value * scale[0] + position_row[channel]
 
     return kernel

@@ -1,13 +1,18 @@
-"""How weights lie in memory, and their conversion to and from vectors.
+"""How weights lie in memory, and their conversion to vectors.
 
 A matrix is cut into panels of PANEL rows. A panel is stored column by column, so that one column is
 two vectors and a whole panel is one run of memory. Within a column:
 
 - fp32 and fp16 have the rows in order;
 - bf16 has rows r and r + LANES in one 32-bit lane, so that a shift and a mask widen them;
-- int8 has a row's weights for two columns side by side, ready for a pairwise multiply-add.
-  Each GROUP of columns follows its scales, which are laid out like a bf16 column;
-- bf12 is bf16 compressed (see `bf12.py`).
+- the integer formats put all the weights that one dot instruction takes side by side in a lane.
+
+Integer formats have a scale for each row and GROUP of columns, which comes before the group. A pair is a
+column and the one half a group later, since inputs are cheap to pack that way (see `inputs`).
+
+- int16 has a pair in each lane, and its scales are an fp32 column;
+- int8 has two pairs in each lane, and its scales are a bf16 column;
+- bf12 is int16 compressed (see `bf12`).
 """
 
 from typing import Any  # noqa: I001
@@ -16,10 +21,16 @@ from llvmlite import ir
 from numba import types
 
 from slm_cli.decode.cpu.kernels.simd import (
-    ARM, FLOATS, I8, I16, I64, INTS, LANES, clamped, has, primitive, read, rounded, vector, write,
+    ARM, FLOATS, I16, I64, INTS, LANES, has, primitive, read, vector, write,
 )  # fmt: skip
+from slm_cli.decode.cpu.layout import GROUP
 
 PANEL = 2 * LANES
+PAIRS = GROUP // 2
+COLUMN_BYTES = {"fp32": 4 * PANEL, "bf16": 2 * PANEL, "fp16": 2 * PANEL}
+SCALE_FORMATS = {"int16": "fp32", "int8": "bf16", "bf12": "bf16"}
+STEP_BYTES = 8 * LANES
+"""Two vectors of integers: what one step of an integer tile reads."""
 
 _SHORTS, _HALVES = ir.VectorType(I16, LANES), ir.VectorType(ir.HalfType(), LANES)
 _NATIVE_HALF = has("f16c") or ARM  # elsewhere LLVM would call a library that may be absent
@@ -51,34 +62,6 @@ def _widen(b: ir.IRBuilder, halves: ir.Value) -> ir.Value:
     bits = b.and_(b.shl(b.sext(halves, INTS), INTS(13)), INTS(0x8FFFFFFF))
     special = b.icmp_unsigned("==", b.and_(bits, INTS(31 << 23)), INTS(31 << 23))  # infinity or NaN
     return b.fmul(b.bitcast(b.select(special, b.or_(bits, INTS(255 << 23)), bits), FLOATS), FLOATS(_REBIAS))
-
-
-@primitive(types.void)
-def store_fp16(b: ir.IRBuilder, pointer: ir.Value, x: ir.Value) -> None:
-    x = clamped(b, x, 65504.0)
-    if _NATIVE_HALF:
-        write(b, pointer, b.fptrunc(x, _HALVES))
-    else:
-        bits = b.add(b.bitcast(b.fmul(x, FLOATS(1 / _REBIAS)), INTS), INTS(1 << 12))
-        sign = b.and_(b.lshr(bits, INTS(16)), INTS(0x8000))
-        write(b, pointer, b.trunc(b.or_(b.lshr(bits, INTS(13)), sign), _SHORTS))
-
-
-@primitive(types.void)
-def store_int16(b: ir.IRBuilder, pointer: ir.Value, x: ir.Value) -> None:
-    write(b, pointer, b.trunc(rounded(b, x), _SHORTS))
-
-
-@primitive(types.void)
-def store_int8_pairs(b: ir.IRBuilder, pointer: ir.Value, even: ir.Value, odd: ir.Value) -> None:
-    pairs = b.or_(b.and_(rounded(b, even), INTS(0xFF)), b.shl(rounded(b, odd), INTS(8)))
-    write(b, pointer, b.trunc(pairs, _SHORTS))
-
-
-def read_int8_pairs(b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
-    """Two columns of a panel, as two vectors of 16-bit pairs."""
-    narrow, wide = ir.VectorType(I8, PANEL), ir.VectorType(I16, PANEL)
-    return [b.sext(read(b, b.gep(pointer, [I64(start)]), narrow), wide) for start in (0, PANEL)]
 
 
 @primitive(types.void)

@@ -5,12 +5,11 @@ from typing import Any  # noqa: I001
 from llvmlite import ir
 from numba import types
 
-from slm_cli.decode.cpu.kernels.formats import PANEL, column_loader, store_int8_pairs, store_scales
+from slm_cli.decode.cpu.kernels.formats import PANEL
 from slm_cli.decode.cpu.kernels.simd import (
-    I16, I32, I64, LANES, Bytes, Floats, Kernel, Vector, absolute, as_floats, as_halves, ceil_div, fma,
-    inline, maximum, primitive, read, splat, sqrt, store, write,
+    I16, I32, I64, LANES, Kernel, as_floats, as_halves, ceil_div, primitive, read, write,
 )  # fmt: skip
-from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES
+from slm_cli.decode.cpu.layout import GROUP
 
 
 def _block_transposer(format: str) -> Any:
@@ -77,57 +76,5 @@ def to_panels(format: str) -> Kernel:
                         out = as_items(target) + ((panel * padded_width + first) * PANEL + place)
                         for i in range(min(GROUP, width - first)):
                             out[i * PANEL] = x[i * column_step]
-
-    return kernel
-
-
-def quantize(format: str) -> Kernel:
-    read_column, read_scales = column_loader(format), column_loader("bf16")
-    column_bytes = PANEL * GROUP_BYTES[format] // GROUP
-    group_bytes = PANEL * GROUP_BYTES["int8"]
-
-    @inline
-    def column(x: Bytes, i: int, factors: Floats, offsets: Floats) -> tuple[Vector, Vector]:
-        low, high = read_column(x + i * column_bytes)
-        return fma(low, factors[i], -offsets[i]), fma(high, factors[i], -offsets[i])
-
-    def kernel(
-        part: int, parts: int, rows: int, source: Bytes, groups: int, factors: Floats, offsets: Floats,
-        target: Bytes, gated: int, row_norms: Floats,
-    ) -> None:  # fmt: skip
-        """Round panels of `weight * factors[column] - offsets[column]` to int8, by each group's absmax.
-
-        `row_norms` gets the norm of each row, or the geometric mean of a gate's and its value's.
-        """
-        panels = ceil_div(rows, PANEL)
-        for panel in range(panels * part // parts, panels * (part + 1) // parts):
-            low_squares = high_squares = splat(0.0)
-            for group in range(groups):
-                x = source + (panel * groups + group) * GROUP * column_bytes
-                out = target + (panel * groups + group) * group_bytes
-                scaling = factors + group * GROUP, offsets + group * GROUP
-                low_peak = high_peak = splat(1e-30)
-                for i in range(GROUP):
-                    low, high = column(x, i, *scaling)
-                    low_peak = maximum(low_peak, absolute(low))
-                    high_peak = maximum(high_peak, absolute(high))
-                    low_squares, high_squares = fma(low, low, low_squares), fma(high, high, high_squares)
-                # Cutting a scale to bf16 takes off less than 1/128, which leaves the peak below 127.5.
-                # A NaN or an infinity among the weights goes into the scale, by way of squares * 0.
-                store_scales(
-                    out, fma(low_squares, 0.0, low_peak / 126.5), fma(high_squares, 0.0, high_peak / 126.5)
-                )
-                low_scale, high_scale = read_scales(out)
-                low_inverse, high_inverse = splat(1.0) / low_scale, splat(1.0) / high_scale
-                for i in range(0, GROUP, 2):
-                    low, high = column(x, i, *scaling)
-                    next_low, next_high = column(x, i + 1, *scaling)
-                    store_int8_pairs(out + (i + 2) * PANEL, low * low_inverse, next_low * low_inverse)
-                    store_int8_pairs(out + (i + 3) * PANEL, high * high_inverse, next_high * high_inverse)
-            if gated:
-                store(row_norms + panel * LANES, sqrt(sqrt(low_squares) * sqrt(high_squares)))
-            else:
-                store(row_norms + panel * PANEL, sqrt(low_squares))
-                store(row_norms + (panel * PANEL + LANES), sqrt(high_squares))
 
     return kernel

@@ -1,8 +1,21 @@
 """Norms, RoPE and activations, which the other kernels fuse into their own work."""
 
-from slm_cli.decode.cpu.kernels.simd import (  # noqa: I001
-    LANES, Floats, Vector, absolute, exp, first_lanes, fma, inline, load, maximum, reduce_sum, splat, sqrt,
-    store, store_first,
+from slm_cli.decode.cpu.kernels.simd import (
+    LANES,
+    Floats,
+    Vector,
+    absolute,
+    exp,
+    first_lanes,
+    fma,
+    inline,
+    load,
+    maximum,
+    reduce_sum,
+    splat,
+    sqrt,
+    store,
+    store_first,
 )  # fmt: skip
 from slm_cli.decode.cpu.layout import Epilogue
 
@@ -45,19 +58,19 @@ def is_gated(epilogue: int) -> bool:
 
 
 @inline
-def apply_epilogue(kind: int, x: Vector, other: Floats) -> Vector:
-    """An activation or the residual sum. `other` points to the residual, or to the values that x gates."""
+def apply_epilogue(kind: int, x: Vector, other: Vector) -> Vector:
+    """An activation or the residual sum. `other` is the residual, or the values that x gates."""
     if kind == Epilogue.none.value:
         return x
     if kind == Epilogue.residual.value:
-        return x + load(other)
+        return x + other
     if kind == Epilogue.relu2.value:
         return maximum(x, 0.0) * maximum(x, 0.0)
     if kind == Epilogue.swiglu.value:
-        return x * load(other) / (exp(x * -1.0) + 1.0)
+        return x * other / (exp(x * -1.0) + 1.0)
     if kind != Epilogue.gelu.value:  # the tanh form: (1 + tanh u) / 2 is the sigmoid of 2u
         gelu = x / (exp(x * fma(x * x, 0.044715, 1.0) * -_SQRT_8_OVER_PI) + 1.0)
-        return gelu * load(other) if kind == Epilogue.geglu.value else gelu
+        return gelu * other if kind == Epilogue.geglu.value else gelu
     # GELU, with the normal tail from Abramowitz and Stegun 7.1.26, which is good to 1e-7.
     t = splat(1.0) / fma(absolute(x), 0.3275911 * 0.5**0.5, 1.0)
     series = fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736)

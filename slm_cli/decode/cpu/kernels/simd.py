@@ -108,8 +108,13 @@ def shuffle(b: ir.IRBuilder, value: ir.Value, lanes: Iterable[int]) -> ir.Value:
     return b.shuffle_vector(value, value, ir.VectorType(I32, len(order))(order))
 
 
-def broadcast(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    return shuffle(b, b.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0)), [0] * LANES)
+def broadcast(b: ir.IRBuilder, value: ir.Value, lanes: int = LANES) -> ir.Value:
+    return shuffle(b, b.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0)), [0] * lanes)
+
+
+def offset(b: ir.IRBuilder, pointer: ir.Value, size: ir.Value | int) -> ir.Value:
+    """The address `size` bytes on from a pointer of any type."""
+    return b.gep(b.bitcast(pointer, I8.as_pointer()), [I64(size) if isinstance(size, int) else size])
 
 
 def read(b: ir.IRBuilder, pointer: ir.Value, kind: ir.Type) -> ir.Value:
@@ -133,6 +138,8 @@ def _caster(item: Any, element: ir.Type) -> Any:
 
 
 as_bytes, as_halves = _caster(types.uint8, I8), _caster(types.uint16, I16)
+as_shorts, as_ints = _caster(types.int16, I16), _caster(types.int32, I32)
+as_doubles = _caster(types.float64, ir.DoubleType())
 as_floats, as_words = _caster(types.float32, ir.FloatType()), _caster(types.int64, I64)
 
 # Operators need a vector, or a pointer, on their left.
@@ -145,30 +152,32 @@ primitive(vector, operator.truediv, VectorType)(ir.IRBuilder.fdiv)
 splat = primitive(vector)(lambda b, value: value)
 load = primitive(vector)(lambda b, pointer: read(b, pointer, FLOATS))
 store = primitive(types.void)(write)
-absolute = primitive(vector)(lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", FLOATS, x))
-sqrt = primitive(vector)(lambda b, x: call(b, f"llvm.sqrt.v{LANES}f32", FLOATS, x))
 
 
-def _maximum(b: ir.IRBuilder, x: ir.Value, low: ir.Value) -> ir.Value:
-    """This and `clamped` keep a NaN in x, so that broken weights show in the logits."""
+def float_call(b: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
+    """One of LLVM's functions of floats, on vectors of any length."""
+    return call(b, f"llvm.{name}.v{args[0].type.count}f32", args[0].type, *args)
+
+
+def larger(b: ir.IRBuilder, x: ir.Value, low: ir.Value) -> ir.Value:
+    """This and `_smaller` keep a NaN in x, so that broken weights show in the logits."""
     return b.select(b.fcmp_ordered(">", low, x), low, x)
 
 
-def clamped(b: ir.IRBuilder, x: ir.Value, limit: float) -> ir.Value:
-    x = _maximum(b, x, FLOATS(-limit))
-    return b.select(b.fcmp_ordered("<", FLOATS(limit), x), FLOATS(limit), x)
-
-
-maximum = primitive(vector)(_maximum)
+def _smaller(b: ir.IRBuilder, x: ir.Value, high: ir.Value) -> ir.Value:
+    return b.select(b.fcmp_ordered("<", high, x), high, x)
 
 
 def multiply_add(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
     """x * y + z. Whether it rounds once is not left to LLVM, which might choose anew in each loop."""
     if has("fma") or ARM:
-        return call(b, f"llvm.fma.v{LANES}f32", FLOATS, x, y, z)
+        return float_call(b, "fma", x, y, z)
     return b.fadd(b.fmul(x, y), z)
 
 
+absolute = primitive(vector)(lambda b, x: float_call(b, "fabs", x))
+sqrt = primitive(vector)(lambda b, x: float_call(b, "sqrt", x))
+maximum, minimum = primitive(vector)(larger), primitive(vector)(_smaller)
 fma = primitive(vector)(multiply_add)
 
 
@@ -176,6 +185,13 @@ fma = primitive(vector)(multiply_add)
 def first_lanes(b: ir.IRBuilder, x: ir.Value, count: ir.Value, other: ir.Value) -> ir.Value:
     """The first `count` lanes of x, and the rest from `other`."""
     return b.select(_lane_mask(b, count), x, other)
+
+
+@primitive(vector)
+def if_at_least(
+    b: ir.IRBuilder, x: ir.Value, limit: ir.Value, then: ir.Value, otherwise: ir.Value
+) -> ir.Value:
+    return b.select(b.fcmp_ordered(">=", x, limit), then, otherwise)
 
 
 @primitive(types.void)
@@ -190,46 +206,65 @@ def store_first(b: ir.IRBuilder, pointer: ir.Value, x: ir.Value, count: ir.Value
                     b.store(b.extract_element(x, I32(lane)), b.gep(pointer, [I64(lane)]))
 
 
+def halves(b: ir.IRBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    half = x.type.count // 2
+    return shuffle(b, x, range(half)), shuffle(b, x, range(half, 2 * half))
+
+
+def fold(b: ir.IRBuilder, combine: Callable[..., ir.Value], x: ir.Value, lanes: int = 1) -> ir.Value:
+    """A horizontal reduction down to that many lanes, as a tree in a fixed order."""
+    while x.type.count > lanes:
+        x = combine(b, *halves(b, x))
+    return x
+
+
 def _reduction(combine: Callable[..., ir.Value]) -> Any:
-    """A horizontal reduction, as a tree in a fixed order."""
-
-    def emit(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-        while (half := x.type.count // 2) > 0:
-            x = combine(b, shuffle(b, x, range(half)), shuffle(b, x, range(half, 2 * half)))
-        return b.extract_element(x, I32(0))
-
-    return primitive(types.float32)(emit)
+    return primitive(types.float32)(lambda b, x: b.extract_element(fold(b, combine, x), I32(0)))
 
 
 reduce_sum = _reduction(ir.IRBuilder.fadd)
-reduce_max = _reduction(_maximum)
+reduce_max = _reduction(larger)
 
-ROUNDER = 1.5 * 2**23
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 """Adding this to a small float rounds it, and leaves the integer in the low bits."""
 
 
-def rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """Integers whose low 16 bits are those of x, rounded to the nearest."""
-    return b.bitcast(b.fadd(x, FLOATS(ROUNDER)), INTS)
+def rounded(b: ir.IRBuilder, x: ir.Value, factor: ir.Value) -> ir.Value:
+    """The integers nearest to x * factor."""
+    integers = ir.VectorType(I32, x.type.count)
+    bits = b.bitcast(multiply_add(b, x, factor, x.type(_ROUNDER)), integers)
+    return b.sub(bits, integers(_ROUNDER_BITS))
+
+
+store_rounded = primitive(types.void)(lambda b, pointer, x, factor: write(b, pointer, rounded(b, x, factor)))
+
+LOG2_E = math.log2(math.e)
+# A minimax polynomial for 2**r on [-1/2, 1/2], highest power first.
+_EXP2_COEFFICIENTS = (0.00132647274, 0.00967151297, 0.0555073375, 0.240222421, 0.693146978, 1.0)
+_EXPONENT_BIAS = 127
+SMALLEST_POWER = -40.0
+"""Below this `exp2` is zero, so that not even a square is a slow denormal."""
 
 
 @primitive(vector)
-def exp(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """e**x to about an ulp. It stops at e**60, and is zero below e**-60, short of slow denormals.
+def exp2(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """2**x to about two ulps, for x up to 127.
 
-    Cody-Waite range reduction writes x as n ln 2 + r. A Taylor series gives e**r, and n goes in the exponent.
+    x is split into a whole number n, which goes into the exponent, and a rest r for the polynomial.
     """
-    vanishes = b.fcmp_ordered("<", x, FLOATS(-60.0))
-    x = clamped(b, x, 60.0)
-    shifted = multiply_add(b, x, FLOATS(math.log2(math.e)), FLOATS(ROUNDER))
-    n = b.fsub(shifted, FLOATS(ROUNDER))
-    for piece in (-0.693359375, 2.12194440e-4):  # -ln 2, of which the first piece multiplies exactly
-        x = multiply_add(b, n, FLOATS(piece), x)
-    series = FLOATS(1 / 5040)
-    for factorial in (720, 120, 24, 6, 2, 1, 1):
-        series = multiply_add(b, series, x, FLOATS(1 / factorial))
-    power = b.add(b.shl(b.bitcast(shifted, INTS), INTS(23)), INTS(127 << 23))
-    return b.select(vanishes, FLOATS(0.0), b.fmul(series, b.bitcast(power, FLOATS)))
+    shifted = b.fadd(x, FLOATS(_ROUNDER + _EXPONENT_BIAS))
+    rest = b.fsub(x, b.fsub(shifted, FLOATS(_ROUNDER + _EXPONENT_BIAS)))
+    series = FLOATS(_EXP2_COEFFICIENTS[0])
+    for coefficient in _EXP2_COEFFICIENTS[1:]:
+        series = multiply_add(b, series, rest, FLOATS(coefficient))
+    power = b.bitcast(b.shl(b.bitcast(shifted, INTS), INTS(23)), FLOATS)
+    return b.select(b.fcmp_ordered("<", x, FLOATS(SMALLEST_POWER)), FLOATS(0.0), b.fmul(series, power))
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """e**x, which stops growing at 2**80."""
+    return exp2(minimum(x * LOG2_E, 80.0))
 
 
 def emit_prefetch(b: ir.IRBuilder, pointer: ir.Value) -> None:
@@ -239,3 +274,14 @@ def emit_prefetch(b: ir.IRBuilder, pointer: ir.Value) -> None:
 
 
 prefetch = primitive(types.void)(emit_prefetch)
+
+
+def stack_vectors(b: ir.IRBuilder, kind: ir.Type, count: int) -> list[ir.Value]:
+    """Aligned variables that stay in memory, for sums that are too many for the registers.
+
+    Left to itself, LLVM shuffles those between registers and stack slots that straddle cache lines.
+    """
+    first = cgutils.alloca_once(b, kind, count)
+    first.align = 64
+    b.asm(ir.FunctionType(ir.VoidType(), [first.type]), "", "r", [first], side_effect=True)
+    return [b.gep(first, [I64(index)]) for index in range(count)]

@@ -4,19 +4,26 @@ Matrices and attention both use it, for one token or for many. A lane owns one o
 terms in a fixed order, so the result for a row is the same in a tile of any size.
 """
 
-import itertools  # noqa: I001
+from collections.abc import Callable  # noqa: I001
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from slm_cli.decode.cpu.kernels.formats import PANEL, read_column, read_int8_pairs
-from slm_cli.decode.cpu.kernels.simd import (
-    FLOATS, I8, I16, I32, I64, INTS, LANES, REGISTERS, broadcast, call, emit_prefetch, has, multiply_add,
-    inline, primitive, read, shuffle, write,
+from slm_cli.decode.cpu.kernels import dot
+from slm_cli.decode.cpu.kernels.bf12 import TWO_STEPS_BYTES, read_bf12_step
+from slm_cli.decode.cpu.kernels.formats import (
+    COLUMN_BYTES, PAIRS, PANEL, SCALE_FORMATS, STEP_BYTES, read_column,
 )  # fmt: skip
-from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, MAX_TILE
+from slm_cli.decode.cpu.kernels.inputs import scale_offset
+from slm_cli.decode.cpu.kernels.int8 import SEGMENT_STEPS
+from slm_cli.decode.cpu.kernels.simd import (
+    FLOATS, I32, I64, INTS, LANES, REGISTERS, broadcast, emit_prefetch, inline, multiply_add, offset,
+    primitive, read, stack_vectors,
+)  # fmt: skip
+from slm_cli.decode.cpu.layout import GROUP, INPUT_BYTES, INPUT_FORMATS, MAX_TILE
 
 TILE = MAX_TILE if REGISTERS == 32 else 6
 """The most rows in a tile: two sums each, with registers left for the weights and an input."""
@@ -24,7 +31,9 @@ TILE = MAX_TILE if REGISTERS == 32 else 6
 _MAX_STREAMS = min(4, GROUP // PANEL)  # a row of `out` has room for no more
 
 _FEW_ROWS = 2  # too few accumulators to hide the FMA latency, so a tile runs two dependency chains
-_PAIR_INSTRUCTION = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[LANES]
+
+Cells = list[ir.Value]
+"""Variables for one panel's sums, two for each row."""
 
 
 class _Stream(NamedTuple):
@@ -33,144 +42,208 @@ class _Stream(NamedTuple):
     weights: ir.Value
     ahead: ir.Value
     pace: ir.Value  # bytes to prefetch for every 64 that are read
-    totals: list[ir.Value]
+    spacing: int  # bytes between the addresses that are prefetched
+    totals: Cells
 
 
 @inline
 def streams_for(rows: int) -> int:
     """How many panels a multi-stream tile reads at once. Its sums take about half of the registers."""
-    return min(_MAX_STREAMS, REGISTERS // 4 // rows)
+    return max(1, min(_MAX_STREAMS, REGISTERS // 4 // rows))
 
 
-def tile_for(format: str, multi_stream: bool = False) -> Any:
-    """The microkernel for one format of weights.
+MAX_STREAMED_ROWS = REGISTERS // 8
+"""The most rows for which that is several panels."""
 
-    tile(count, out, accumulate, groups, weights, w_step, inputs, x_step, ahead, ahead_step, slowdown)
 
-    It sets out[row, :PANEL] for `count` rows, at most TILE, or with `accumulate` adds to what is there.
-    `out` and each group of the inputs are [row, GROUP]; inputs are int16 for int8 weights and floats
-    otherwise. The steps are the bytes from one group to the next. Meanwhile it prefetches from `ahead`,
-    at 1 / `slowdown` of the pace of reading.
+def tile_for(format: str, max_rows: int = TILE, multi_stream: bool = False, scaled: bool = True) -> Any:
+    """The microkernel for one format of weights. Unless they are `scaled`, their scales are ignored.
 
-    With `multi_stream` it multiplies `streams_for(count)` panels, which must be several, and puts their sums
-    side by side in `out`. Two more arguments give the bytes between the panels' `weights`, and their `ahead`.
+    tile(count, out, groups, weights, w_step, inputs, x_step, ahead, ahead_step, slowdown)
+
+    It sets out[row, :PANEL] for `count` rows, at most `max_rows`. `out` is aligned, as [row, GROUP], and each
+    group of the inputs has its rows one after another (see `inputs`). The steps are the bytes from one group
+    to the next. Meanwhile it prefetches from `ahead`, at 1 / `slowdown` of the pace of reading.
+
+    With `multi_stream` it multiplies `streams_for(count)` panels, and puts their sums side by side in `out`.
+    One more argument gives the bytes between the panels.
     """
-    add_group = _add_int8_group if format == "int8" else _add_float_group
+    add_group = partial(_add_integer_group, scaled=scaled) if format in SCALE_FORMATS else _add_float_group
 
-    def emit(
-        b: ir.IRBuilder, count: ir.Value, out: ir.Value, accumulate: ir.Value, *operands: ir.Value
-    ) -> None:
-        groups, weights, weight_step, inputs, input_step, ahead, ahead_step, slowdown, *gaps = operands
+    def emit(b: ir.IRBuilder, count: ir.Value, out: ir.Value, groups: ir.Value, *operands: ir.Value) -> None:
+        weights, weight_step, inputs, input_step, ahead, ahead_step, slowdown, *gap = operands
         pace = b.zext(b.udiv(I32(64), b.trunc(slowdown, I32)), I64)
+        # Bound by memory, int8 measures 7% faster with a prefetch for every vector than for every line.
+        spacing = max(32, 4 * LANES) if multi_stream and format == "int8" else 64
         # An unrolled copy for each count, so that sums stay in registers.
-        for rows in range(1, TILE + 1):
+        for rows in range(1, max_rows + 1):
             panels = streams_for.py_func(rows) if multi_stream else 1
-            if multi_stream and panels < 2:
-                break
             with b.if_then(b.icmp_signed("==", count, I64(rows))):
-                totals = _accumulators(b, FLOATS, panels, rows)
-                cells = [
-                    (
-                        totals[panel][2 * row + half],
-                        _offset(b, out, 4 * (row * GROUP + panel * PANEL + half * LANES)),
-                    )
-                    for panel, row, half in itertools.product(range(panels), range(rows), range(2))
-                ]
-                with b.if_then(accumulate):
-                    for total, cell in cells:
-                        b.store(read(b, cell, FLOATS), total)
+                totals = [_output_cells(b, out, panel, rows) for panel in range(panels)]
                 with cgutils.for_range(b, groups) as loop:
                     starts = ((weights, weight_step), (inputs, input_step), (ahead, ahead_step))
-                    w, x, a = (_offset(b, start, b.mul(loop.index, step)) for start, step in starts)
-                    streams = [_Stream(w, a, pace, totals[0])]
+                    w, x, a = (offset(b, start, b.mul(loop.index, step)) for start, step in starts)
+                    streams = [_Stream(w, a, pace, spacing, totals[0])]
                     for panel_totals in totals[1:]:
-                        w, a = _offset(b, w, gaps[0]), _offset(b, a, gaps[1])
-                        streams.append(_Stream(w, a, pace, panel_totals))
+                        w, a = offset(b, w, gap[0]), offset(b, a, gap[0])
+                        streams.append(_Stream(w, a, pace, spacing, panel_totals))
                     add_group(b, format, rows, x, streams)
-                for total, cell in cells:
-                    write(b, cell, b.load(total))
 
     return primitive(types.void)(emit)
+
+
+def _output_cells(b: ir.IRBuilder, out: ir.Value, panel: int, rows: int) -> Cells:
+    """A panel's totals, zeroed. They change only once a group, so they stay in memory."""
+    places = (4 * (row * GROUP + panel * PANEL + half * LANES) for row in range(rows) for half in range(2))
+    cells = [b.bitcast(offset(b, out, place), FLOATS.as_pointer()) for place in places]
+    for cell in cells:
+        b.store(FLOATS(None), cell)
+    return cells
 
 
 def _add_float_group(
     b: ir.IRBuilder, format: str, rows: int, inputs: ir.Value, streams: list[_Stream]
 ) -> None:
     """Each half of the group is summed by itself, and then joins the total."""
-    size, half = PANEL * GROUP_BYTES[format] // GROUP, GROUP // 2
+    size, half = COLUMN_BYTES[format], GROUP // 2
     chains = 2 if rows * len(streams) <= _FEW_ROWS else 1
     with cgutils.for_range(b, I64(2 // chains)) as outer:
         first = b.mul(outer.index, I64(half))
-        sums = [_accumulators(b, FLOATS, chains, rows) for _ in streams]
+        sums = [_accumulators(b, FLOATS, chains, rows, in_memory=False) for _ in streams]
         with cgutils.for_range(b, I64(half)) as loop:
             column = b.add(first, loop.index)
-            x = _offset(b, inputs, b.mul(column, I64(4)))
+            x = _nth(b, inputs, column, 4)
             for stream, stream_sums in zip(streams, sums, strict=True):
                 _prefetch(b, stream, column, chains * size)
-                w = _offset(b, stream.weights, b.mul(column, I64(size)))
+                w = _nth(b, stream.weights, column, size)
                 for chain, cells in enumerate(stream_sums):
-                    weights = read_column(b, format, _offset(b, w, chain * half * size))
-                    for row in range(rows):
-                        address = _offset(b, x, 4 * (row * GROUP + chain * half))
-                        value = broadcast(b, read(b, address, ir.FloatType()))
-                        for weight, cell in zip(weights, cells[2 * row :], strict=False):
-                            b.store(multiply_add(b, weight, value, b.load(cell)), cell)
+                    weights = read_column(b, format, offset(b, w, chain * half * size))
+                    _step(b, _add_product, cells, weights, offset(b, x, 4 * chain * half), "fp32")
         for stream, stream_sums in zip(streams, sums, strict=True):
             for cells in stream_sums:
                 for total, cell in zip(stream.totals, cells, strict=True):
                     b.store(b.fadd(b.load(total), b.load(cell)), total)
 
 
-def _add_int8_group(
-    b: ir.IRBuilder, format: str, rows: int, inputs: ir.Value, streams: list[_Stream]
+def _add_product(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, inputs: ir.Value) -> ir.Value:
+    return multiply_add(b, weights, b.bitcast(inputs, FLOATS), sums)
+
+
+def _add_integer_group(
+    b: ir.IRBuilder, format: str, rows: int, inputs: ir.Value, streams: list[_Stream], scaled: bool
 ) -> None:
     """The group is summed exactly, in integers, and then scaled."""
-    size = 2 * PANEL
-    chains = 2 if rows * len(streams) <= _FEW_ROWS else 1
-    sums = [_accumulators(b, INTS, chains, rows) for _ in streams]
-    with cgutils.for_range(b, I64(GROUP // 2 // chains)) as loop:
-        x = _offset(b, inputs, b.mul(loop.index, I64(chains * 4)))
-        for stream, stream_sums in zip(streams, sums, strict=True):
-            _prefetch(b, stream, loop.index, chains * size)
-            w = _offset(b, stream.weights, b.mul(loop.index, I64(chains * size)))
-            for chain, cells in enumerate(stream_sums):
-                weights = read_int8_pairs(b, _offset(b, w, (1 + chain) * size))
-                for row in range(rows):
-                    pair = broadcast(b, read(b, _offset(b, x, 2 * row * GROUP + 4 * chain), I32))
-                    for weight, cell in zip(weights, cells[2 * row :], strict=False):
-                        products = _multiply_pairs(b, weight, b.bitcast(pair, weight.type))
-                        b.store(b.add(b.load(cell), products), cell)
-    for stream, stream_sums in zip(streams, sums, strict=True):
-        _prefetch(b, stream, I64(GROUP // 2), size)  # the scales make a group one step longer
-        scales = read_column(b, "bf16", stream.weights)
-        for index, total in enumerate(stream.totals):
-            exact = b.load(stream_sums[0][index])
-            for cells in stream_sums[1:]:
-                exact = b.add(exact, b.load(cells[index]))
-            b.store(multiply_add(b, b.sitofp(exact, FLOATS), scales[index % 2], b.load(total)), total)
+    input_format, scales_bytes = INPUT_FORMATS[format], COLUMN_BYTES[SCALE_FORMATS[format]]
+    has_inner_sums = format == "int8" and dot.SUMS_IN_INT16
+    sums = _accumulators(b, INTS, len(streams), rows, in_memory=has_inner_sums and rows * len(streams) > 2)
+    for stream in streams:
+        _prefetch(b, stream, I64(0), scales_bytes)
+    steps = [
+        stream._replace(
+            weights=offset(b, stream.weights, scales_bytes),
+            ahead=offset(b, stream.ahead, _paced(b, stream, scales_bytes)),
+            totals=cells,
+        )
+        for stream, cells in zip(streams, sums, strict=True)
+    ]
+    if format == "int8":
+        _sum_int8(b, inputs, steps)
+    else:
+        _sum_int16(b, format, inputs, steps)
+    for stream, cells in zip(streams, sums, strict=True):
+        weight_scales = read_column(b, SCALE_FORMATS[format], stream.weights)
+        for index, (total, cell) in enumerate(zip(stream.totals, cells, strict=True)):
+            row, half = divmod(index, 2)
+            place = offset(b, inputs, row * INPUT_BYTES[input_format] + scale_offset(input_format))
+            scale = broadcast(b, read(b, place, ir.FloatType()))
+            exact = b.sitofp(b.load(cell), FLOATS)
+            product = b.fmul(exact, weight_scales[half]) if scaled else exact
+            b.store(multiply_add(b, product, scale, b.load(total)), total)
 
 
-def _multiply_pairs(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    """x[2i] * y[2i] + x[2i + 1] * y[2i + 1]. With VNNI, LLVM fuses it with the addition that follows."""
-    assert x.type.element == I16
-    if has("sse2"):
-        return call(b, f"llvm.x86.{_PAIR_INSTRUCTION}", INTS, x, y)
-    wide = ir.VectorType(I32, PANEL)
-    products = b.mul(b.sext(x, wide), b.sext(y, wide))
-    return b.add(*(shuffle(b, products, range(first, PANEL, 2)) for first in (0, 1)))
+def _sum_int16(b: ir.IRBuilder, format: str, inputs: ir.Value, streams: list[_Stream]) -> None:
+    """Two steps at a time, from int16 or from bf12."""
+    with cgutils.for_range(b, I64(PAIRS // 2)) as loop:
+        x = _nth(b, inputs, loop.index, 8)
+        for stream in streams:
+            size = TWO_STEPS_BYTES if format == "bf12" else 2 * STEP_BYTES
+            _prefetch(b, stream, loop.index, size)
+            first = _nth(b, stream.weights, loop.index, size)
+            for step in range(2):
+                weights = (read_bf12_step if format == "bf12" else _read_step)(b, first, step)
+                _step(b, dot.add_pairs, stream.totals, weights, offset(b, x, 4 * step), "int16")
 
 
-def _accumulators(b: ir.IRBuilder, kind: ir.Type, chains: int, rows: int) -> list[list[ir.Value]]:
-    """Zeroed variables, two a row for each chain."""
-    return [[cgutils.alloca_once_value(b, kind(None)) for _ in range(2 * rows)] for _ in range(chains)]
+def _sum_int8(b: ir.IRBuilder, inputs: ir.Value, streams: list[_Stream]) -> None:
+    """Without a dot instruction, a segment is summed in 16 bits, which nearly halves the multiplications."""
+    starts, add = offset(b, inputs, GROUP), dot.add_byte_pairs if dot.SUMS_IN_INT16 else dot.add_quads
+    if not dot.SUMS_IN_INT16:
+        for stream in streams:
+            _start_sums(b, stream.totals, starts)
+    with cgutils.for_range(b, I64(dot.SEGMENTS)) as segment:
+        x = _nth(b, inputs, segment.index, 4)
+        sums = [stream.totals for stream in streams]
+        if dot.SUMS_IN_INT16:
+            sums = [[cgutils.alloca_once(b, INTS) for _ in cells] for cells in sums]
+            for cells in sums:
+                _start_sums(b, cells, _nth(b, starts, segment.index, 4))
+        for step in range(SEGMENT_STEPS):
+            for stream, cells in zip(streams, sums, strict=True):
+                _prefetch(b, stream, b.add(b.mul(segment.index, I64(SEGMENT_STEPS)), I64(step)), STEP_BYTES)
+                first = _nth(b, stream.weights, segment.index, SEGMENT_STEPS * STEP_BYTES)
+                _step(
+                    b, add, cells, _read_step(b, first, step), offset(b, x, 4 * dot.SEGMENTS * step), "int8"
+                )
+        if dot.SUMS_IN_INT16:
+            for stream, cells in zip(streams, sums, strict=True):
+                for total, cell in zip(stream.totals, cells, strict=True):
+                    b.store(dot.add_pairs(b, b.load(total), b.load(cell), dot.SHORTS(1)), total)
+
+
+def _start_sums(b: ir.IRBuilder, cells: Cells, starts: ir.Value) -> None:
+    for index, cell in enumerate(cells):
+        b.store(broadcast(b, read(b, offset(b, starts, index // 2 * INPUT_BYTES["int8"]), I32)), cell)
+
+
+def _step(
+    b: ir.IRBuilder,
+    add: Callable[..., ir.Value],
+    cells: Cells,
+    weights: list[Any],
+    inputs: ir.Value,
+    format: str,
+) -> None:
+    """A rank-one update: 32 bits of each row's inputs go to every lane, and meet two vectors of weights."""
+    for row in range(len(cells) // 2):
+        x = broadcast(b, read(b, offset(b, inputs, row * INPUT_BYTES[format]), I32))
+        for weight, cell in zip(weights, cells[2 * row :], strict=False):
+            b.store(add(b, b.load(cell), weight, x), cell)
+
+
+def _read_step(b: ir.IRBuilder, first: ir.Value, step: int) -> list[ir.Value]:
+    return [read(b, offset(b, first, step * STEP_BYTES + start), INTS) for start in (0, STEP_BYTES // 2)]
+
+
+def _accumulators(b: ir.IRBuilder, kind: ir.Type, sets: int, rows: int, in_memory: bool) -> list[Cells]:
+    """Zeroed variables."""
+    if not in_memory:
+        return [[cgutils.alloca_once_value(b, kind(None)) for _ in range(2 * rows)] for _ in range(sets)]
+    cells = stack_vectors(b, kind, 2 * rows * sets)
+    for cell in cells:
+        b.store(kind(None), cell)
+    return [cells[start : start + 2 * rows] for start in range(0, len(cells), 2 * rows)]
+
+
+def _paced(b: ir.IRBuilder, stream: _Stream, size: int) -> ir.Value:
+    """How far prefetching advances while `size` bytes are read."""
+    return b.lshr(b.mul(stream.pace, I64(size)), I64(6))
 
 
 def _prefetch(b: ir.IRBuilder, stream: _Stream, step: ir.Value, size: int) -> None:
     """Ask for as many cache lines as a step of `size` bytes reads."""
-    pace = b.lshr(b.mul(stream.pace, I64(size)), I64(6))
-    for line in range(0, size, 64):
-        emit_prefetch(b, _offset(b, _offset(b, stream.ahead, b.mul(step, pace)), line))
+    for line in range(0, size, stream.spacing):
+        emit_prefetch(b, offset(b, offset(b, stream.ahead, b.mul(step, _paced(b, stream, size))), line))
 
 
-def _offset(b: ir.IRBuilder, pointer: ir.Value, offset: ir.Value | int) -> ir.Value:
-    return b.gep(b.bitcast(pointer, I8.as_pointer()), [I64(offset) if isinstance(offset, int) else offset])
+def _nth(b: ir.IRBuilder, first: ir.Value, index: ir.Value, size: int) -> ir.Value:
+    return offset(b, first, b.mul(index, I64(size)))
