@@ -17,9 +17,9 @@ from slm_cli.data.background import BackgroundDownload
 from slm_cli.data.corpus import BLOCK_TOKENS, TOKENS, Corpus, id_type, open_folder
 from slm_cli.data.folders import has_enough
 from slm_cli.data.held_out import TrainingFilter
-from slm_cli.data.parts import training_windows
+from slm_cli.data.parts import Packing, training_windows
 from slm_cli.data.sources import Source
-from slm_cli.data.windows import STREAM_GROUP, Batch, Int64s, Windows
+from slm_cli.data.windows import STREAM_GROUP, Batch, Int64s, Windows, window_stride
 from slm_cli.errors import SlmError
 from slm_cli.numbers import short_bytes
 
@@ -61,11 +61,12 @@ class GrowingWindows(Windows):
     """Its length is that of the tokens asked for. The stream may turn out to give fewer."""
 
     def __init__(
-        self, source: Source, corpus: Corpus, needed: int, text: TrainingFilter | None, block_size: int
+        self, source: Source, corpus: Corpus, needed: int, text: TrainingFilter | None, packing: Packing
     ) -> None:
         assert corpus.folder
         self._source, self._corpus, self._folder = source, corpus, corpus.folder
-        self._needed, self._text, self._block_size = needed, text, block_size
+        self._needed, self._text = needed, text
+        self._block_size, self._bos = packing.block_size, packing.bos
         self._download = BackgroundDownload(
             corpus.folder, replace(source, commit=corpus.commit), corpus.tokenizer, needed
         )
@@ -74,10 +75,12 @@ class GrowingWindows(Windows):
         self._used = 0  # tokens of the stream
         self._lock = threading.Lock()  # the trainer reads its next batch in a thread
         self._has_checked_disk = self._has_waited = False
-        self.tokens = needed - 1
+        stride = window_stride(self._block_size, self._bos)
+        self._length = math.ceil((needed - 1) / stride)
+        self.tokens = self._length * stride
 
     def __len__(self) -> int:
-        return math.ceil(self.tokens / self._block_size)
+        return self._length
 
     def shuffled(self, seed: int, start: int, count: int) -> Int64s:
         return self._windows(start + count).shuffled(seed, start, count)
@@ -144,7 +147,9 @@ class GrowingWindows(Windows):
         self._used = len(corpus)
         text = self._text.apply(corpus, is_final) if self._text else corpus
         if is_final or len(text) > STREAM_GROUP * self._block_size:
-            self._known = training_windows(self._source, text, corpus.is_complete, self._block_size)
+            self._known = training_windows(
+                self._source, text, corpus.is_complete, self._block_size, self._bos
+            )
             self._known_draws = math.inf if is_final else len(self._known)
         return True
 

@@ -23,7 +23,7 @@ CUT, SKIPPED = "cut to the context", "skipped with the whole reply past the cont
 
 
 class Packing(NamedTuple):
-    """How sequences become windows."""
+    """How tokens become windows."""
 
     block_size: int
     """Conversations are packed into windows of this many tokens."""
@@ -31,6 +31,8 @@ class Packing(NamedTuple):
     """A longer conversation is cut. Up to here, one that exceeds the block size has a window of its own."""
     as_pairs: bool = False
     """Whether each window is one preference pair."""
+    bos: int | None = None
+    """The token that opens each window of plain text."""
 
 
 class Part(NamedTuple):
@@ -61,7 +63,7 @@ def text_part(
     train: Corpus,
     held_out: Corpus | None,
     copies: int,
-    block_size: int,
+    packing: Packing,
     least: int,
 ) -> Part:
     """`train` is what remains of `whole` without what is held out and `copies` of that."""
@@ -69,20 +71,23 @@ def text_part(
     if len(train) < least:
         raise SlmError(
             f"{source} has too little text: found {len(train):,} tokens where one window needs "
-            f"{block_size + 1:,}. {_TOO_LITTLE}."
+            f"{packing.block_size + 1:,}. {_TOO_LITTLE}."
         )
     remarks = [f"{short_count(copies)} tokens left out, as copies of held-out text"] if copies else []
-    windows = training_windows(source, train, whole.is_complete, block_size)
-    return Part(windows, validation_windows(held_out, Packing(block_size, block_size)), held_out, remarks)
+    windows = training_windows(source, train, whole.is_complete, packing.block_size, packing.bos)
+    return Part(windows, validation_windows(held_out, packing), held_out, remarks)
 
 
-def training_windows(source: Source, corpus: Corpus, is_complete: bool, block_size: int) -> Windows:
+def training_windows(
+    source: Source, corpus: Corpus, is_complete: bool, block_size: int, bos: int | None = None
+) -> Windows:
     """A stream trains in whole groups, so that reading on changes no window that was drawn."""
-    group = STREAM_GROUP * block_size
-    stop = len(corpus)
-    if source.is_stream and not is_complete and stop > group:
-        stop -= (stop - 1) % group
-    windows = TextWindows(corpus, 0, stop, block_size)
+    windows = TextWindows(corpus, 0, len(corpus), block_size, bos)
+    if source.is_stream and not is_complete:
+        full_windows = len(windows) if windows.end_of(len(windows)) == len(corpus) else len(windows) - 1
+        if full_windows >= STREAM_GROUP:
+            stop = windows.end_of(full_windows // STREAM_GROUP * STREAM_GROUP)
+            windows = TextWindows(corpus, 0, stop, block_size, bos)
     if source.is_stream:
         windows.group_ends = [*range(STREAM_GROUP, len(windows), STREAM_GROUP), len(windows)]
     return windows
@@ -120,7 +125,7 @@ def validation_windows(
         return None
     windows: Windows
     if corpus.ends is None:
-        windows = TextWindows(corpus, 0, len(corpus), packing.block_size)
+        windows = TextWindows(corpus, 0, len(corpus), packing.block_size, packing.bos)
     else:
         spans = sequence_spans(
             corpus, np.arange(len(corpus.ends)), packing, Counter() if losses is None else losses

@@ -84,6 +84,10 @@ class Source:
         return str(self.location)
 
     @property
+    def name_digest(self) -> str:
+        return hash_values(str(self))
+
+    @property
     def is_stream(self) -> bool:
         return str(self).startswith("hf:")
 

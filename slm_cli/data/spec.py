@@ -20,9 +20,12 @@ from slm_cli.text.tokenizer import Tokenizer
 Decisions = dict[str, Any]
 """What a run settles when it begins. A resume passes it back, and so keeps its split, mixture and commits.
 
+Checkpoints hold these, and people share checkpoints, so they name no file or dataset.
+
 extents   for each source, how many of its first tokens the held-out sample is drawn from, or None for all
 quotas    each source's share of the windows
-commits   by name, the commit of each hub dataset, or None if it was cached before slm recorded that
+commits   by `Source.name_digest`, each hub dataset's commit, or None if the cache did not record it
+window_bos   the token that opens each window of text, if any
 max_length, requested_block_size   for a run whose conversations decide its block size
 """
 
@@ -73,12 +76,12 @@ class DataSpec:
         def pinned(source: Source) -> Source:
             if not (source.is_stream and commits):
                 return source
-            if str(source) not in commits:  # two revisions may begin alike, and then have the same digest
+            if source.name_digest not in commits:  # two revisions may begin with the same tokens
                 raise SlmError(
-                    f"This run began on {' and '.join(commits)}, and {source} is another dataset or "
-                    "revision. Undo the change to resume it, or choose another --out."
+                    f"This run began on another dataset or revision than {source}. "
+                    "Undo the change to resume it, or choose another --out."
                 )
-            return replace(source, commit=commits[str(source)])
+            return replace(source, commit=commits[source.name_digest])
 
         sources, val_source = tuple(map(pinned, self.sources)), self.val_source and pinned(self.val_source)
         return replace(self, sources=sources, val_source=val_source), decisions

@@ -114,7 +114,7 @@ def training_data(
     given = read_val_source(spec, corpora, tokenizer, progress)
     for named, read in zip((*spec.sources, spec.val_source), (*corpora, given), strict=True):
         if named and read and named.is_stream:
-            decisions["commits"] = decisions.get("commits", {}) | {str(named): read.commit}
+            decisions["commits"] = decisions.get("commits", {}) | {named.name_digest: read.commit}
 
     if spec.sources[0].version == 1 and len(corpora) == 1:
         source, corpus, given = spec.sources[0], corpora[0], given or corpora[0].held_out
@@ -123,13 +123,21 @@ def training_data(
     else:
         # The cache may hold more of a stream than this budget needs, which must make no difference.
         corpora = [as_if_read_to(*pair) for pair in zip(corpora, needed, strict=True)]
-        sources = zip(spec.sources, corpora, needed, strict=True)
-        decisions.setdefault("extents", [held_out_extent(*each, block_size) for each in sources])
+        if "extents" not in decisions:  # a new run
+            sources = zip(spec.sources, corpora, needed, strict=True)
+            decisions["extents"] = [held_out_extent(*each, block_size) for each in sources]
+            if tokenizer.window_bos is not None:
+                decisions["window_bos"] = tokenizer.window_bos
         if max_length:
             decisions |= {"max_length": max_length, "requested_block_size": block_size}
             if all(corpus.is_chat for corpus in corpora):
                 block_size = min(_fitted_block_size(corpora, spec.sources[0].as_pairs), max_length)
-        packing = Packing(block_size, decisions.get("max_length", block_size), spec.sources[0].as_pairs)
+        packing = Packing(
+            block_size,
+            decisions.get("max_length", block_size),
+            spec.sources[0].as_pairs,
+            decisions.get("window_bos"),
+        )
         is_disjoint, parts = _split(spec, corpora, given, packing, decisions["extents"], needed)
 
     if len(parts) == 1:
@@ -203,10 +211,10 @@ def _split(
                 source, held_out = spec.sources[index], named[index] or held_out
                 least = block_size + 1 if len(corpora) == 1 else 2
                 corpus, tokens = corpora[index], needed[index]
-                parts[index] = text_part(source, corpus, train, held_out, copies, block_size, least)
+                parts[index] = text_part(source, corpus, train, held_out, copies, packing, least)
                 if source.is_stream and tokens and not has_enough(corpus, tokens):
                     text = texts.new_filter() if texts.new_filter else None
-                    windows = GrowingWindows(source, corpus, tokens, text, block_size)
+                    windows = GrowingWindows(source, corpus, tokens, text, packing)
                     parts[index] = parts[index]._replace(train=windows)
     return is_disjoint, [parts[index] for index in range(len(corpora))]
 

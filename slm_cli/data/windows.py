@@ -77,22 +77,50 @@ class Windows(ABC):
 
 
 class TextWindows(Windows):
-    """Tokens `start` to `stop`, side by side. Each but the first is a target once."""
+    """Tokens `start` to `stop`, side by side. Each but the first is a target once.
 
-    def __init__(self, corpus: Corpus, start: int, stop: int, block_size: int) -> None:
+    With `bos`, that token takes the first place of every window. What follows it is no target, since it
+    comes from the middle of a text, and was the last target of the window before.
+    """
+
+    def __init__(
+        self, corpus: Corpus, start: int, stop: int, block_size: int, bos: int | None = None
+    ) -> None:
         self._corpus, self._start, self._stop, self._block_size = corpus, start, stop, block_size
+        self._bos = bos if block_size > 1 else None
+        self._stride = window_stride(block_size, bos)
+        # A text that starts with BOS needs no other, so its first window holds one more of its tokens.
+        self._own_bos = int(self._bos is not None and corpus.read(start, start + 1).tolist() == [bos])
         self.tokens = stop - start - 1
+        if self.tokens > 1:  # BOS counts in no window, so that all full ones hold the same number
+            self.tokens -= self._own_bos
 
     def __len__(self) -> int:
-        return ceil(self.tokens / self._block_size)
+        return ceil(self.tokens / self._stride)
+
+    def end_of(self, count: int) -> int:
+        """Where a text must stop to fill exactly `count` windows."""
+        return self._start + self._own_bos + count * self._stride + 1
 
     def take(self, indices: Iterable[int]) -> Batch:
-        starts = [self._start + int(index) * self._block_size for index in indices]
-        rows = np.full((len(starts), self._block_size + 1), IGNORED, np.int64)
-        for row, start in zip(rows, starts, strict=True):
-            ids = self._corpus.read(start, min(start + len(row), self._stop))
-            row[: len(ids)] = ids
-        return Batch(np.maximum(rows[:, :-1], 0), rows[:, 1:].copy(), None)
+        indices = list(map(int, indices))
+        inputs = np.zeros((len(indices), self._block_size), np.int64)
+        targets = np.full_like(inputs, IGNORED)
+        for row, index in enumerate(indices):
+            start = self.end_of(index) - 1 if index else self._start
+            ids = self._corpus.read(start, min(self.end_of(index + 1), self._stop))
+            at = 0
+            if self._bos is not None and ids[0] != self._bos:
+                inputs[row, 0], at = self._bos, 1
+            seen = ids[: self._block_size - at]
+            inputs[row, at : at + len(seen)] = seen
+            targets[row, at : at + len(ids) - 1] = ids[1:]
+        return Batch(inputs, targets, None)
+
+
+def window_stride(block_size: int, bos: int | None) -> int:
+    """How far each window of a text lies beyond the one before."""
+    return block_size if bos is None or block_size == 1 else block_size - 1
 
 
 Span = tuple[int, int]

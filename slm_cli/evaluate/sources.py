@@ -61,7 +61,8 @@ def evaluate_held_out(
     corpora = held_out_corpora(folder, provenance, engine.tokenizer, progress)
     logger.info(f"Scoring the {sum(map(len, corpora)):,} tokens that {folder} held out.")
     context = provenance["block_size"] if context is None else context
-    return evaluate_text(engine, corpora, context, max_tokens, progress, repeat_bos=False)
+    repeat_bos = "window_bos" in provenance["decisions"]
+    return evaluate_text(engine, corpora, context, max_tokens, progress, repeat_bos=repeat_bos)
 
 
 def find_run(ckpt: str) -> tuple[Path, dict[str, Any]]:

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from slm_cli.arch.config import IGNORED
 from slm_cli.data.corpus import Corpus
+from slm_cli.data.windows import TextWindows
 from slm_cli.decode.engine import Engine
 from slm_cli.errors import SlmError
 from slm_cli.evaluate.scoring import UNSCORED, Passage, context_length, score, standard_error
 from slm_cli.progress import Progress, silent
-from slm_cli.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-Window = tuple[np.ndarray, np.ndarray]  # ids, and the same with UNSCORED for those that do not count
+Window = tuple[np.ndarray, np.ndarray]  # inputs, and what follows each or UNSCORED
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def evaluate_text(
     typical = min(context, 64) if any(corpus.has_sequences for corpus in corpora) else context
     slots = min(backend.capacity(context), math.ceil(backend.step_tokens / typical))
     occurrences = np.zeros(engine.vocab, np.int64)
-    bos = _window_bos(engine.tokenizer) if repeat_bos and context > 1 else None
+    bos = engine.tokenizer.window_bos if repeat_bos else None
 
     def windows() -> Iterator[Window]:
         for corpus, size in zip(corpora, sizes, strict=True):
@@ -71,11 +72,11 @@ def evaluate_text(
 
     def passages() -> Iterator[Passage]:
         done = 0
-        for index, (ids, labels) in enumerate(windows()):
+        for index, (inputs, targets) in enumerate(windows()):
             progress("Evaluating", min(done, sum(sizes)), sum(sizes))
-            done += len(ids) - 1
-            np.add.at(occurrences, labels[1:][labels[1:] != UNSCORED], 1)
-            yield Passage(index % slots, 0, ids[:-1], labels[1:])
+            done += len(inputs)
+            np.add.at(occurrences, targets[targets != UNSCORED], 1)
+            yield Passage(index % slots, 0, inputs, targets)
 
     nats, top1, top5 = 0.0, 0, 0
     with engine.borrow_backend():
@@ -105,27 +106,13 @@ def evaluate_text(
     )
 
 
-def _window_bos(tokenizer: Tokenizer) -> int | None:
-    """The token that must open every window, if any.
-
-    Models such as Gemma use BOS as an attention sink, and predict badly without it. llama.cpp's perplexity
-    tool also puts it first in every chunk. But where BOS also ends a text, as in llama2.c, it only marks a
-    boundary, and would mislead in the middle of one.
-    """
-    return tokenizer.bos_id if tokenizer.bos_id not in (tokenizer.eos_id, *tokenizer.stop_ids) else None
-
-
 def _text_windows(corpus: Corpus, size: int, context: int, bos: int | None) -> Iterator[Window]:
-    """Each window starts with the last token of the one before, which it does not score again."""
-    start = 0
-    while start < size - 1:
-        ids = corpus.read(start, min(size, start + context + 1)).astype(np.int64)
-        if bos is None or ids[0] == bos:
-            yield ids, ids
-        else:
-            ids = ids[:context]  # BOS takes one place of the context
-            yield np.append(bos, ids), np.append([UNSCORED, UNSCORED], ids[1:])
-        start += len(ids) - 1
+    """Those that training would take, without their padding."""
+    windows = TextWindows(corpus, 0, size, context, bos)
+    for index in range(len(windows)):
+        (inputs,), (targets,), _ = windows.take([index])
+        length = np.flatnonzero(targets != IGNORED)[-1] + 1
+        yield inputs[:length], np.where(targets == IGNORED, UNSCORED, targets)[:length]
 
 
 def _sequence_windows(corpus: Corpus, size: int, context: int) -> Iterator[Window]:
@@ -142,7 +129,7 @@ def _sequence_windows(corpus: Corpus, size: int, context: int) -> Iterator[Windo
                 continue
         labels = np.where(counted[: len(ids)], ids, UNSCORED)
         for start in range(0, len(ids) - 1, context):
-            yield ids[start : start + context + 1], labels[start : start + context + 1]
+            yield ids[:-1][start : start + context], labels[1:][start : start + context]
     if cut:
         logger.warning(
             f"Cut {cut:,} conversations at the context of {context:,} tokens; "

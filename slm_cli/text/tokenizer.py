@@ -152,10 +152,23 @@ class Tokenizer(ABC):
     @property
     def document_separator(self) -> tuple[int, ...]:
         """What goes between two documents: the end of one, then the start of the next."""
-        bos_also_ends = self.bos_id == self.eos_id or self.bos_id in self.stop_ids  # as in llama2.c
-        if self.eos_id is None or bos_also_ends:
+        if self.eos_id is None or self._bos_also_ends:
             return self.document_start
         return (self.eos_id, *self.document_start)
+
+    @property
+    def window_bos(self) -> int | None:
+        """The token that opens every window of a long text, in training and in evaluation.
+
+        Models such as Gemma use BOS as an attention sink, and predict badly without it. But where BOS also
+        ends a text, it only marks a boundary, and would mislead in the middle of one.
+        """
+        return None if self._bos_also_ends else self.bos_id
+
+    @property
+    def _bos_also_ends(self) -> bool:
+        """As in llama2.c."""
+        return self.bos_id in (self.eos_id, *self.stop_ids)
 
     @cached_property
     def digest(self) -> str:

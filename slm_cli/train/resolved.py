@@ -77,14 +77,15 @@ def _resolved_tables(plan: Plan, device: DeviceSettings, folder: Path) -> Tables
     recipe = plan.recipe
     model, chosen_sizes = _model_table(plan)
     train, chosen_settings = _train_table(plan, device)
-    commits = plan.data.decisions.get("commits", {})
+    commits, spec = plan.data.decisions.get("commits", {}), plan.data.spec
+    datasets = [each for each in (*spec.sources, spec.val_source) if each and commits.get(each.name_digest)]
     notes = {
         "version": NOTES_VERSION,
         "recipe": recipe.name,
         "folder": os.path.abspath(folder),  # noqa: PTH100
         "budget": _describe_budget(plan),
         "starting_model": _describe_model(plan.config) if recipe.train.init_from else None,
-        "dataset_commits": tuple(f"{name} {commit}" for name, commit in commits.items()),
+        "dataset_commits": tuple(f"{each} {commits[each.name_digest]}" for each in datasets),
         "chosen": [
             *(stamp("model", key, model[key]) for key in chosen_sizes),
             *(stamp("train", key, train[key]) for key in chosen_settings),

@@ -85,7 +85,8 @@ def draws(data, count):
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-def test_every_draw_is_that_of_the_finished_download(hub, in_steps, mixed):
+def test_every_draw_is_that_of_the_finished_download(hub, in_steps, mixed, monkeypatch):
+    monkeypatch.setattr(BYTES, "bos_id", 1 if mixed else None)  # BOS changes where the windows lie
     names, weights = (("hf:me/text", "corpus.txt"), (9, 1)) if mixed else (("hf:me/text",), None)
     early = read(*names, tokens=350_000, weights=weights)
     assert is_growing(early) and "train-2.parquet" not in hub.downloads

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slm_cli.data.corpus import Corpus
 from slm_cli.data.sources import Source
 from slm_cli.data.training import DataSpec, training_data
 from slm_cli.data.windows import TextWindows, pack, permute
@@ -44,6 +45,25 @@ def test_windows_lie_side_by_side_and_nothing_is_cropped(data):
     batch = split.train.take([1])
     assert (BYTES.decode(batch.inputs[0]), batch.documents) == (BOOK[16:32], None)
     assert (learnt(split.train), split.train.tokens) == (BOOK[1:], len(BOOK) - 1)
+
+
+@given(st.lists(st.sampled_from([1, 97, 98, 99]), min_size=2, max_size=60), st.integers(2, 9))
+def test_with_bos_every_window_starts_with_one_and_each_token_is_still_a_target_once(ids, block_size):
+    corpus = Corpus([np.array(ids, np.uint16)], BYTES, "")
+    inputs, targets, _ = everything(TextWindows(corpus, 0, len(ids), block_size, bos=1))
+    is_target = targets != -100
+    assert (inputs[:, 0] == 1).all() and is_target.any(axis=1).all()
+    assert (inputs[is_target].tolist(), targets[is_target].tolist()) == (ids[:-1], ids[1:])
+
+
+def test_a_run_that_began_without_bos_in_its_windows_keeps_them(tmp_path):
+    (tmp_path / "a.txt").write_text(BOOK)
+    spec, tokenizer = DataSpec.of([Source(str(tmp_path / "a.txt"))]), BYTES.with_settings(bos_id=1)
+    new = training_data(spec, tokenizer, 16)
+    assert all((everything(each).inputs[:, 0] == 1).all() for each in (new.train, new.validation[0].windows))
+    assert training_data(spec, tokenizer, 16, decisions=new.decisions).digest == new.digest
+    stored = training_data(spec, tokenizer, 16, decisions={"extents": [None]})
+    assert (stored.digest, stored.decisions) == ("1fc04baf43fc918247a36e68b6806c13", {"extents": [None]})
 
 
 def test_other_ways_to_validate(data, tmp_path):
