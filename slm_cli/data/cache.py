@@ -4,7 +4,8 @@ data/KEY/               a prepared folder
 tokenizers/KEY.model    a trained vocabulary, perhaps with KEY.json, its figures on held-out text
 kernels/KEY/            machine code, written by decode/cpu/native.py
 locks/HASH              held by the process that is making a file or folder
-users/KEY/*.lock        held by each process that reads the entry
+users/PROCESS.lock      held by a process that has read any entry, until it ends
+users/KEY/PROCESS.use   says that this process has read the entry
 users/KEY/*.run         the path of a run folder that trains on it
 
 The system releases a lock however its process ends, and locks hold across machines and containers.
@@ -32,7 +33,9 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 1
 _POLLS_BEFORE_NOTICE = 5
-_own_marks: dict[Path, "BaseFileLock"] = {}
+_PROCESS = uuid.uuid4().hex
+_own_locks: dict[Path, "BaseFileLock"] = {}  # one for each cache, since each keeps a file open
+_own_marks: set[Path] = set()
 
 
 def data_folder(key: str) -> Path:
@@ -84,32 +87,35 @@ def make_once(path: Path, find: Callable[[], T], make: Callable[[], None]) -> T 
 
 def mark_in_use(entry: Path) -> None:
     """Keep `slm cache clear` away from `entry` until this process ends. Other paths are ignored."""
-    folder = users_folder(entry.resolve())
-    if folder in _own_marks or not _is_entry(entry):
+    if not _is_entry(entry):
         return
     from filelock import FileLock
 
+    mark = users_folder(entry.resolve()).absolute() / f"{_PROCESS}.use"
+    lock_file = _lock_behind(mark)
     with suppress(OSError, NotImplementedError):  # nobody can clear a cache that cannot be written or locked
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / f"{uuid.uuid4().hex}.lock", thread_local=False)
-        lock.acquire()
-        _own_marks[folder] = lock
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        _own_locks.setdefault(lock_file, FileLock(lock_file, thread_local=False)).acquire()
+        mark.touch()
+        _own_marks.add(mark)
 
 
 def is_in_use(entry: Path) -> bool:
-    """Whether another process has marked it."""
+    """Whether another process that is still running has marked it."""
     from filelock import FileLock
 
-    own = _own_marks.get(users_folder(entry))
-    for path in users_folder(entry).glob("*.lock"):
-        if own and Path(own.lock_file).name == path.name:
-            continue
-        try:
-            with FileLock(path, blocking=False):
-                pass
-        except OSError:  # it is held, or it is another user's and cannot be tried
-            return True
+    for mark in users_folder(entry).glob("*.use"):
+        if mark.stem != _PROCESS and _lock_behind(mark).exists():
+            try:
+                with FileLock(_lock_behind(mark), blocking=False):
+                    pass
+            except OSError:  # it is held, or it is another user's and cannot be tried
+                return True
     return False
+
+
+def _lock_behind(mark: Path) -> Path:
+    return mark.parent.parent / f"{mark.stem}.lock"
 
 
 def note_run(entry: Path, run_folder: Path) -> None:
@@ -134,7 +140,8 @@ def _is_entry(path: Path) -> bool:
 
 @atexit.register
 def _remove_own_marks() -> None:
-    for lock in _own_marks.values():
-        with suppress(OSError):
-            lock.release()
-            Path(lock.lock_file).unlink()
+    with suppress(OSError):
+        for lock in _own_locks.values():
+            lock.release(force=True)
+        for path in (*_own_marks, *_own_locks):
+            path.unlink(missing_ok=True)

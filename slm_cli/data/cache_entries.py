@@ -11,7 +11,7 @@ from typing import Literal
 from slm_cli.data.cache import is_in_use, noted_runs, users_folder, writer_lock
 from slm_cli.data.corpus import TOKENS, read_manifest
 from slm_cli.data.download import UNFINISHED
-from slm_cli.data.folders import holds_only_own_files
+from slm_cli.data.folders import holds_only_own_files, remove_prepared_data
 from slm_cli.errors import SlmError
 from slm_cli.files import cache_dir, clear_abandoned_drafts, is_draft
 
@@ -58,7 +58,9 @@ class Entry:
             with writer_lock(finished).acquire(blocking=False):
                 if self.is_in_use:
                     return False
-                if self.path.is_dir():
+                if self.kind == "data":
+                    remove_prepared_data(self.path)
+                elif self.kind == "kernels":
                     shutil.rmtree(self.path)
                 else:
                     self.path.with_suffix(".json").unlink(missing_ok=True)

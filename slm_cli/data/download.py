@@ -17,7 +17,13 @@ from pathlib import Path
 from slm_cli.data.corpus import BLOCK_TOKENS, TOKENS, Bookmark, Corpus, open_folder
 from slm_cli.data.documents import open_reader
 from slm_cli.data.encoding import ArrayWriter
-from slm_cli.data.folders import check_not_empty, finish_folder, has_enough, holds_prepared_data
+from slm_cli.data.folders import (
+    check_not_empty,
+    finish_folder,
+    has_enough,
+    holds_prepared_data,
+    remove_prepared_data,
+)
 from slm_cli.data.listing import MANIFEST
 from slm_cli.data.rows import Row
 from slm_cli.data.sources import Source
@@ -64,7 +70,7 @@ def download(
             if earlier:
                 log.info("Going on from the %s tokens of %s.", short_count(len(earlier)), source)
             else:
-                _remove(draft)
+                remove_prepared_data(draft)
             try:
                 target.mkdir(parents=True, exist_ok=True)
                 _Download(target, key, source, tokenizer, max_tokens, stream, earlier, progress).run()
@@ -77,16 +83,8 @@ def download(
                 if not (target / MANIFEST).exists():
                     shutil.rmtree(target, ignore_errors=True)
     if target == draft:
-        _remove(folder)
+        remove_prepared_data(folder)
         draft.rename(folder)
-
-
-def _remove(folder: Path) -> None:
-    """Its manifest goes last, so that what a kill leaves is still known for prepared data."""
-    for path in sorted(folder.glob("*"), key=lambda path: path.name == MANIFEST):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    with suppress(FileNotFoundError):
-        folder.rmdir()
 
 
 class _Download:

@@ -1,6 +1,8 @@
 """Checking and finishing a prepared folder, whether its tokens come from files or from a download."""
 
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,7 @@ from slm_cli.text.tokenizer import Tokenizer
 MAX_UNKNOWN_SHARE = 0.05
 """A model predicts the unknown token easily, so with more of it the loss no longer measures the text."""
 
-_OWN_FILES = {MANIFEST, VOCABULARY, VALIDATION, *ARRAYS, ".DS_Store"}
+_OWN_FILES = {MANIFEST, VOCABULARY, *ARRAYS, ".DS_Store"}
 
 
 def has_enough(corpus: Corpus, max_tokens: int | None) -> bool:
@@ -46,7 +48,10 @@ def has_enough(corpus: Corpus, max_tokens: int | None) -> bool:
 def holds_only_own_files(folder: Path) -> bool:
     """Whether `folder` can be deleted without the loss of anything that slm did not write."""
     paths = [*folder.glob("*"), *folder.glob(f"{VALIDATION}/*")]
-    return not folder.is_file() and all(path.name in _OWN_FILES or is_draft(path) for path in paths)
+    return not folder.is_file() and all(
+        is_draft(path) or (path == folder / VALIDATION if path.is_dir() else path.name in _OWN_FILES)
+        for path in paths
+    )
 
 
 def holds_prepared_data(folder: Path) -> bool:
@@ -55,6 +60,17 @@ def holds_prepared_data(folder: Path) -> bool:
     if not holds_only_own_files(folder) or (has_files and not (folder / MANIFEST).exists()):
         raise SlmError(f"{folder} holds files that slm prepare did not write. Choose a new or empty folder.")
     return has_files
+
+
+def remove_prepared_data(folder: Path) -> None:
+    """The manifest goes last, so that what an interruption leaves is still known for prepared data."""
+    for path in sorted(folder.glob("*"), key=lambda path: path.name == MANIFEST):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    with suppress(FileNotFoundError):
+        folder.rmdir()
 
 
 def check_not_empty(folder: Path, reader: Reader) -> None:

@@ -1,11 +1,13 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
-from slm_cli.data.cache import note_run, writer_lock
+from slm_cli.data.cache import mark_in_use, note_run, writer_lock
 
 HOLD = """
 import sys
@@ -60,6 +62,7 @@ def test_only_what_is_named_goes_and_nothing_after_a_wrong_name_or_in_a_dry_run(
 def test_files_that_slm_did_not_write_stay(slm, tokens):
     mine = ["notes.txt", "data/mine/tokens.bin", f"data/{'a' * 32}/thesis.tex", f"data/{'b' * 32}"]
     mine += ["tokenizers/mine.model", f"kernels/{'c' * 16}/mine.c", "../elsewhere/tokens.bin"]
+    mine += [f"data/{'e' * 32}/vocabulary/french.txt", f"data/{'f' * 32}/validation/validation/notes.txt"]
     for name in mine:
         save(f"cache/{name}")
     Path(f"cache/data/{'d' * 32}").symlink_to(Path("elsewhere").resolve())
@@ -78,3 +81,26 @@ def test_what_another_process_reads_or_writes_stays_until_it_ends(slm, tokens):
         assert "Removed 0 entries" in slm("cache", "clear").out
     slm("cache", "clear")
     assert kinds(slm) == []
+
+
+def test_reading_many_entries_keeps_no_more_files_open(tokens):
+    before = len(psutil.Process().open_files())
+    for number in range(20):
+        mark_in_use(tokens.with_name(f"{number:032}"))
+    assert len(psutil.Process().open_files()) <= before
+
+
+def test_an_interrupted_clearing_does_not_block_preparing_again(slm, tokens, monkeypatch):
+    unlink, removed = os.unlink, []
+
+    def all_but_the_last(path, **options):
+        if Path(path).name in ("slm-data.json", "tokens.bin", "vocabulary"):
+            removed.append(path)
+        if len(removed) == 3:
+            raise PermissionError(13, "Interrupted")
+        unlink(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", all_but_the_last)
+        slm("cache", "clear", "data", status=1)
+    assert "1.4k tokens" in slm("prepare", "a.txt", "--tokenizer=bytes").out
