@@ -43,3 +43,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(word, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to go into one of our messages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -30,6 +30,14 @@ def user_path(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def without_home(path: str) -> str:
+    """The inverse of `user_path`, for what goes into a checkpoint: the home folder holds a user's name."""
+    home = user_path("~")
+    if not home.name or not Path(path).is_relative_to(home):
+        return path
+    return str("~" / Path(path).relative_to(home))
+
+
 def cache_dir() -> Path:
     """The folder for what can be rebuilt: prepared data, trained tokenizers, compiled kernels."""
     if chosen := os.environ.get("SLM_CACHE"):

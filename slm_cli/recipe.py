@@ -220,7 +220,7 @@ def build_recipe(file: str, tables: Tables, assignments: Iterable[Assignment] = 
 
 
 def _build(name: str, tables: Tables, assignments: list[Assignment]) -> Recipe:
-    if "version" in tables.get(NOTES, {}):
+    if has_notes(tables):
         _apply_notes(tables.pop(NOTES), tables, assignments)
     for section in (*tables, *(section for section, _, _ in assignments)):
         if section not in ("model", *SECTIONS):
@@ -245,6 +245,11 @@ def _build(name: str, tables: Tables, assignments: list[Assignment]) -> Recipe:
     )
     _check(recipe)
     return recipe
+
+
+def has_notes(tables: Tables) -> bool:
+    """Whether a run wrote this recipe."""
+    return "version" in tables.get(NOTES, {})
 
 
 def stamp(section: str, key: str, value: object) -> str:

@@ -22,7 +22,7 @@ from slm_cli.checkpoint.native import (
 )
 from slm_cli.errors import SlmError
 from slm_cli.files import clear_partials
-from slm_cli.recipe import NOTES, read_tables
+from slm_cli.recipe import has_notes, read_tables
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ RUN_VERSION = 3
 """Version 2 adds `reading_version`, `data_decisions` and `trained_on` to a save's info.
 
 Version 3 adds LoRA, whose saves hold only adapters; DPO; and to a fine-tuning run's state, what it has
-learnt of its starting model (`Baseline`). Its earlier folders lack recipe.toml, and their saves lack
-`precision`, `epochs`, `validation` and `validation_windows`.
+learnt of its starting model (`Baseline`). These are optional in it: recipe.toml; a save's `precision`,
+`epochs`, `validation` and `validation_windows`; and the data decisions `commits` and `window_bos`.
 """
 
 # Windows refuses to rename, replace or remove a file that any process has open or memory-mapped.
@@ -48,16 +48,10 @@ class RunFolder:
         self.previous = path / "previous.safetensors"
         self.base = path / BASE_FILE  # of a LoRA run
         self.metrics = path / "metrics.jsonl"
-        self._mark = path / ".slm-run"  # files of these names are ours; it is empty until the first save
-        self._files = (
-            self.best,
-            self.incoming_best,
-            self.incoming,
-            self.latest,
-            self.previous,
-            self.metrics,
-            self.base,
-        )
+        self.mark = path / ".slm-run"  # files of these names are ours; it is empty until the first save
+        self.saves = (self.incoming, self.latest, self.previous, self.incoming_best, self.best)
+        self._files = (*reversed(self.saves), self.metrics, self.base)
+        self._lock_file = path / ".slm-lock"
         self._damaged: list[Path] = []
 
     @property
@@ -67,7 +61,7 @@ class RunFolder:
         if spare.exists():
             return spare
         with suppress(SlmError):
-            if not usual.exists() or NOTES in read_tables(usual):
+            if not usual.exists() or has_notes(read_tables(usual)):
                 return usual
         return spare
 
@@ -78,11 +72,11 @@ class RunFolder:
         return resolved if resolved.exists() else self.path / "recipe.toml"
 
     def holds_run(self) -> bool:
-        return self._mark.exists() or self.describe_last_save() is not None
+        return self.mark.exists() or self.describe_last_save() is not None
 
     def describe_last_save(self) -> dict[str, Any] | None:
         """The config, tokenizer and info of the newest save, read from its header alone."""
-        for path in (self.incoming, self.latest, self.previous, self.incoming_best, self.best):
+        for path in self.saves:
             # A run that is going on may rename the file at any moment.
             with suppress(DamagedCheckpoint, FileNotFoundError, NotADirectoryError):
                 raw = read_safetensors(path) if path.is_file() else None
@@ -97,9 +91,15 @@ class RunFolder:
         """Hold the folder. The system releases the lock however the process ends."""
         if self.path.exists() and not self.path.is_dir():
             raise SlmError(f"{self.path} is a file, and a run needs a folder. Choose another --out.")
+        for path in (self.mark, self._lock_file, self.metrics, self.base.parent):
+            if path.is_symlink():  # in a folder from someone else, it may lead to any file
+                raise SlmError(
+                    f"{path} is a link, and the run would overwrite what it leads to. "
+                    "Replace it with a copy, or choose another --out."
+                )
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".slm-lock")
+        lock = filelock.FileLock(self._lock_file)
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -109,10 +109,10 @@ class RunFolder:
         try:
             yield
         finally:
-            unused = not self._mark.exists()  # nothing was started, so leave nothing behind
+            unused = not self.mark.exists()  # nothing was started, so leave nothing behind
             if unused:
                 with suppress(OSError):  # on Windows it is the release that removes the file
-                    Path(lock.lock_file).unlink()
+                    self._lock_file.unlink()
             lock.release()
             if unused:
                 with suppress(OSError):
@@ -128,11 +128,11 @@ class RunFolder:
             except DamagedCheckpoint:
                 self._damaged.append(path)
         present = [path.relative_to(self.path) for path in self._files if path.exists()]
-        if present and not self._mark.exists():
+        if present and not self.mark.exists():
             raise SlmError(
                 f"{self.path} already holds {present[0]}, but no run to resume. Choose another --out."
             )
-        if not self._damaged and self.best.exists() and self._mark.read_text():
+        if not self._damaged and self.best.exists() and self.mark.read_text():
             raise SlmError(
                 f"{self.latest} has been removed, so this run cannot resume, and starting again would "
                 f"overwrite it. To train on, use --init-from {self.path} with another --out."
@@ -153,7 +153,7 @@ class RunFolder:
 
     def begin(self, saved: Checkpoint | None) -> None:
         """Clear what a crash left, and make `saved`, which `last_save` gave, the latest."""
-        self._mark.write_text("saved\n" if saved else "")
+        self.mark.write_text("saved\n" if saved else "")
         for path in (*self._files, self.resolved_recipe):
             clear_partials(path)
         while self._damaged:
@@ -171,8 +171,8 @@ class RunFolder:
         """The save before last goes only once the new one is safe."""
         write(self.incoming)
         self._rotate()
-        if not self._mark.stat().st_size:
-            self._mark.write_text("saved\n")
+        if not self.mark.stat().st_size:
+            self.mark.write_text("saved\n")
 
     def repair(self, saved: Checkpoint, has_best: bool) -> None:
         """Put right a finished run that was killed before its last rename, or has lost its best."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ from slm_cli.checkpoint.native import Checkpoint
 from slm_cli.checkpoint.training import train_settings
 from slm_cli.data.sources import hash_values
 from slm_cli.errors import SlmError
-from slm_cli.files import user_path
-from slm_cli.recipe import BUDGETS, FREE_SETTINGS, Recipe, TrainSection
+from slm_cli.files import user_path, without_home
+from slm_cli.recipe import BUDGETS, DEFAULT_PIECES, FREE_SETTINGS, Recipe, TrainSection
 from slm_cli.text.tokenizer import Tokenizer
 
 Identity = dict[str, Any]
@@ -20,6 +20,7 @@ Identity = dict[str, Any]
 # The [train] keys that change what is learnt.
 _DEFINING = [key.name for key in fields(TrainSection) if key.name not in (*BUDGETS, *FREE_SETTINGS, "out")]
 
+_MODEL_PATHS = ("train.init_from", "train.base")
 # Settings whose default is now "auto": the last version of the run folder with a fixed one, and its value.
 _DEFAULTS_BEFORE_AUTO = {
     "train.weight_decay": (1, 0.1),
@@ -35,6 +36,7 @@ def identify(
     identity = {f"model.{key}": value for key, value in config.to_dict().items()}
     identity["model.dropout"] = recipe.model.get("dropout", "auto")
     identity |= {f"train.{key}": getattr(recipe.train, key) for key in _DEFINING}
+    identity |= {key: without_home(identity[key]) for key in _MODEL_PATHS if identity[key]}
     if tokenizer:
         identity["tokenizer"] = f"{tokenizer.kind} {tokenizer.digest[:16]}"
     if data_digest:
@@ -46,6 +48,20 @@ def tokenizer_request(recipe: Recipe) -> str:
     """A digest of how the tokenizer was asked for. While that stays, a resume needs only its saved copy."""
     return hash_values(
         {key: getattr(recipe.tokenizer, key) for key in ("kind", "vocab_size", "path", "words")}
+    )
+
+
+def asks_for_same_tokenizer(recipe: Recipe, saved: Checkpoint) -> bool:
+    """A run's recipe.toml spells out the kind and the size, which its first recipe may have left unsaid."""
+    section = recipe.tokenizer
+    sizes = (section.vocab_size, None) if section.vocab_size == DEFAULT_PIECES else (section.vocab_size,)
+    spellings = [
+        replace(section, kind=kind, vocab_size=size) for kind in (section.kind, None) for size in sizes
+    ]
+    return any(
+        each.implied_kind == section.implied_kind
+        and tokenizer_request(replace(recipe, tokenizer=each)) == saved.info["tokenizer_request"]
+        for each in spellings
     )
 
 
@@ -71,10 +87,10 @@ def refuse_changes(
         "train.rehearsal": 0,
         "model.dropout": saved.config.dropout,
     } | chosen
-    for key in ("init_from", "base"):
-        is_typed = key in recipe.assigned_keys("train")
-        if _is_same_model(before[f"train.{key}"], now[f"train.{key}"], is_typed):
-            del before[f"train.{key}"]
+    for key in _MODEL_PATHS:
+        is_typed = key.removeprefix("train.") in recipe.assigned_keys("train")
+        if _is_same_model(before[key], now[key], is_typed):
+            del before[key]
     changes = []
     for key, value in now.items():
         if before.get(key, value) == value or (key in chosen and chosen[key] == value):

@@ -23,7 +23,7 @@ from slm_cli.recipe import DEFAULT_PIECES, Recipe
 from slm_cli.settings import ConfigError
 from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.text.vocabularies import load_tokenizer, word_tokenizer
-from slm_cli.train.identity import identify, refuse_changes, tokenizer_request
+from slm_cli.train.identity import asks_for_same_tokenizer, identify, refuse_changes
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def _check_tokenizer(
     if is_gone and not recipe.assigned_keys("tokenizer"):  # as a run's recipe.toml names it
         return
     may_be_edited = path and user_path(path).is_file()
-    if may_be_edited or tokenizer_request(recipe) != saved.info["tokenizer_request"]:
+    if may_be_edited or not asks_for_same_tokenizer(recipe, saved):
         tokenizer = _make_tokenizer(recipe, sources, progress)
         refuse_changes(recipe, saved, identify(recipe, saved.config, tokenizer))
 

@@ -44,11 +44,10 @@ def main_ranks_folder(folder: RunFolder, world: World) -> Iterator[RunFolder]:
 
 def _listing(folder: RunFolder) -> dict[str, tuple[int, str]]:
     """The size and the start of each file that a resume reads. A save's header holds a digest of the rest."""
-    saves = (folder.incoming, folder.latest, folder.previous, folder.incoming_best, folder.best)
-    if not any(map(Path.is_file, saves)):
+    if not any(map(Path.is_file, folder.saves)):
         return {}
     listing = {}
-    for path in filter(Path.is_file, (*saves, folder.base)):
+    for path in filter(Path.is_file, (*folder.saves, folder.base, folder.mark)):
         with path.open("rb") as file:
             header = xxhash.xxh3_64_hexdigest(file.read(_HEADER_BYTES))
         listing[path.relative_to(folder.path).as_posix()] = (path.stat().st_size, header)

@@ -62,10 +62,15 @@ def open_recipe(name: str | Path, assignments: Iterable[Assignment] = ()) -> Rec
         return recipe
 
     tables = stored_tables(folder) if folder.recipe.exists() else _rebuilt_tables(folder)
-    tables.setdefault("train", {}).setdefault("out", str(folder.path))
+    _write_only_to(folder, tables, assignments)
     recipe = build_recipe(str(folder.recipe), tables, assignments)
     recipe = replace(recipe, name=str(tables.get(NOTES, {}).get("recipe", folder.path.resolve().name)))
     _check_data_is_there(folder, recipe)
+    typed = recipe.assigned_keys("data")
+    is_other_run = recipe.out.resolve() != folder.path.resolve()
+    if is_other_run and "source" in typed and typed.isdisjoint(("sample_share", "sample_tokens")):
+        # That sample was sized for the folder's own text, and would leave out most of a smaller one.
+        recipe = replace(recipe, data=replace(recipe.data, sample_share=None, sample_tokens=None))
     if not recipe.out.exists():
         log.info(
             "Starting a new run with the settings of %s, including those that were chosen for it, such as "
@@ -82,6 +87,17 @@ def stored_tables(folder: "RunFolder") -> Tables:
         recipe_paths.follow_move(tables, old_folder, folder.path)
         recipe_paths.shorten(tables)
     return tables
+
+
+def _write_only_to(folder: "RunFolder", tables: Tables, assignments: list[Assignment]) -> None:
+    """A recipe that came with the folder does not get to choose another place to write."""
+    train = tables.setdefault("train", {})
+    names_another = user_path(str(train.get("out", folder.path))).resolve() != folder.path.resolve()
+    if names_another and not any(assignment[:2] == ("train", "out") for assignment in assignments):
+        log.warning(
+            "Resuming in %s, not in the train.out of its recipe. --out starts a new run.", folder.path
+        )
+    train["out"] = str(folder.path)
 
 
 def _rebuilt_tables(folder: "RunFolder") -> Tables:

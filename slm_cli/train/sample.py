@@ -1,6 +1,8 @@
 """Text from the model in training: now and then while it learns, and once at the end."""
 
 import copy
+import logging
+import math
 import time
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,12 +12,14 @@ from slm_cli.decode.engine import Engine
 from slm_cli.decode.request import Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.decode.torch_backend import TorchBackend
-from slm_cli.errors import SlmError, is_out_of_memory
+from slm_cli.errors import SlmError, first_line
 from slm_cli.model.transformer import Transformer
 from slm_cli.train.answering import user_prompt
 from slm_cli.train.callback import Callback
 from slm_cli.train.comparison import Preview
 from slm_cli.train.plan import Plan
+
+log = logging.getLogger(__name__)
 
 _CLOSING_TOKENS = 120
 _OPENING_CHARACTERS = 32
@@ -64,10 +68,12 @@ class LiveSampler(Callback):
             return
         try:
             text = self._sample(deadline=start + _LONGEST_SAMPLE_SECONDS)
-        except Exception as error:
-            # A sample is not worth a run. If the weights have diverged, the trainer will say so.
-            if not (isinstance(error, SlmError) or is_out_of_memory(error)):
-                raise
+        except SlmError:  # if the weights have diverged, the trainer will say so
+            pass
+        except Exception as error:  # a sample is not worth a run
+            log.warning("No more samples are shown, since one failed: %s", first_line(error))
+            self._due = math.inf
+            return
         else:
             for viewer in self._viewers:
                 viewer.on_sample(step, text)

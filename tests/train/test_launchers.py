@@ -170,3 +170,8 @@ def test_a_machine_without_the_run_folder_is_sent_the_saves(here, monkeypatch):
     assert (here / "stale/latest.safetensors").read_bytes() == before and not (here / "missing").exists()
     with pytest.raises(SlmError, match="on the machine of process 1"):  # it must not start again in silence
         as_two_ranks([here / "missing", here / "run"], steps)
+    for name in ("latest", "previous"):  # as when it was killed between its first best and its first save
+        (here / f"run/{name}.safetensors").unlink(missing_ok=True)
+    (here / "run/.slm-run").write_text("")
+    saves = as_two_ranks([here / "run", here / "missing"], RunFolder.last_save)
+    assert [found for _, found in saves] == [None, None]

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slm_cli.checkpoint.native import load_native
+from slm_cli.errors import SlmError
 from slm_cli.train import comparison, rehearsal, resolved
 from slm_cli.train import run as run_module
 from slm_cli.train.history import read_run
@@ -253,3 +254,42 @@ def test_any_value_is_read_back(text, words, number):
     tables, document = {"log": {"prompt": text, "words": words, "number": number}}, tomlkit.document()
     resolved._update(document, tables)
     assert tomllib.loads(tomlkit.dumps(document)) == tables
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", ".slm-run", "base"])
+def test_a_folder_from_someone_else_cannot_write_through_a_link(here, name):
+    go("small.toml", *SHORT, out="run", stop_at=2)
+    Path("thesis.tex").write_text("mine")
+    Path("run", name).unlink(missing_ok=True)
+    Path("run", name).symlink_to(here / "thesis.tex")
+    with pytest.raises(SlmError, match="is a link"):
+        go("run")
+    assert Path("thesis.tex").read_text() == "mine"
+
+
+def test_a_folder_resumes_in_place_whatever_its_recipe_says_and_other_data_is_read_whole(here, caplog):
+    go("small.toml", *SHORT, "data.sample_share=0.5", "data.sample_tokens=5000", out="run", stop_at=2)
+    edit("run/recipe.toml", "[train]", '[train]\nout = "elsewhere"')
+    assert open_recipe("run").out == Path("run") and "not in the train.out" in caplog.text
+    data, out = ("data", "source", "corpus.txt"), ("train", "out", "new")
+    shares = [open_recipe("run", typed).data.sample_share for typed in ([data], [out], [data, out])]
+    assert shares == [0.5, 0.5, None]
+
+
+def test_resuming_a_folder_needs_only_its_saved_tokenizer(here, monkeypatch):
+    edit("small.toml", 'kind = "bytes"', "vocab_size = 300")
+    go("small.toml", *SHORT, out="run", stop_at=2)
+    monkeypatch.delattr("slm_cli.train.initial.train_tokenizer")
+    assert not go("run").stopped
+
+
+def test_saves_name_neither_the_user_nor_the_data(here, monkeypatch):
+    monkeypatch.setenv("HOME", str(here))
+    write_tuning_project()
+    tuned = (f"train.init_from={here}/base.safetensors", "train.lora_rank=2", *SHORT)
+    with serving({"me/secret": {"train.jsonl": jsonl([{"text": "A story. " * 99}] * 20)}}, here):
+        go("small.toml", "data.source=[hf:me/secret, corpus.txt]", *tuned, out="run", stop_at=2)
+        assert not go("run").stopped
+    header = json.dumps(load_native(here / "run/best.safetensors").info)
+    assert "~/base.safetensors" in header
+    assert not any(word in header for word in (here.name, "secret", "corpus"))

@@ -46,6 +46,12 @@ def test_samples_follow_the_weights_and_leave_the_run_as_it_was(here, sample_at_
     assert list(viewer.samples) == [1, 2, 3, 4, 5] and viewer.samples[1] != viewer.samples[5]
 
 
+def test_a_sample_that_fails_does_not_end_the_run(sample_at_every_step, monkeypatch, caplog):
+    monkeypatch.setattr(sample.LiveSampler, "_sample", lambda *_, **__: 1 / 0)
+    assert not run("train.steps=3", callback=Viewer()).stopped
+    assert caplog.text.count("No more samples") == 1
+
+
 def test_a_sample_is_what_that_steps_save_writes(slm, sample_at_every_step):
     viewer, stop = Viewer(), threading.Event()
     train(recipe("log.prompt=red green"), "cpu", [viewer, At(9, stop.set)], stop)

@@ -4,6 +4,7 @@ Such a save is a native checkpoint whose tensors are those of `arch.adapters`. I
 `adapter`, with the rank, alpha, and the name and digest of the base.
 """
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -22,7 +23,7 @@ from slm_cli.checkpoint.locate import locate
 from slm_cli.checkpoint.native import ADAPTER, describe, load_native, tokenizer_tensor, write_native
 from slm_cli.checkpoint.weights import Checkpoint, Weights, export_tensors
 from slm_cli.errors import SlmError
-from slm_cli.files import atomic
+from slm_cli.files import atomic, without_home
 from slm_cli.shell import quote
 from slm_cli.text.tokenizer import Tokenizer
 
@@ -60,7 +61,7 @@ def describe_adapter(lora: Lora, init_from: str, base_digest: str) -> dict[str, 
     return {
         "rank": lora.rank,
         "alpha": lora.alpha,
-        "base_name": name,
+        "base_name": without_home(name),
         "base_is_transformers": is_transformers,
         "base_digest": base_digest,
     }
@@ -98,12 +99,13 @@ def with_base(save: Checkpoint, base: Checkpoint) -> AdaptedCheckpoint:
         a, b = (save.tensors[factor] for factor in factor_names(name))
         updates[name] = partial(add_product, a=a, b=b, scale=lora.scale)
     info = {key: value for key, value in save.info.items() if key != ADAPTER}  # an export of it is whole
+    base_name = os.path.expanduser(record["base_name"])  # noqa: PTH111 (it may be a hub id)
     whole = replace(save, family=base.family, tensors=base.tensors, info=info)
     return AdaptedCheckpoint(
         **vars(whole),
         base=base,
         updates=updates,
-        run_adapter=RunAdapter(lora, save.tensors, record["base_name"], record["base_is_transformers"]),
+        run_adapter=RunAdapter(lora, save.tensors, base_name, record["base_is_transformers"]),
     )
 
 
