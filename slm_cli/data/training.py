@@ -81,11 +81,13 @@ class TrainingData:
         """A line for each source, for a run that draws so many windows."""
         if not isinstance(self.train, Mixture):
             return self.summaries[0]
-        mixture = self.train
-        all_epochs = [
-            count / len(part) for count, part in zip(mixture.draws_by_part(draws), mixture.parts, strict=True)
-        ]
-        lines = zip(self.spec.sources, mixture.token_shares, all_epochs, self.summaries, strict=True)
+        lines = zip(
+            self.spec.sources,
+            self.train.token_shares,
+            self.train.epochs_by_part(draws),
+            self.summaries,
+            strict=True,
+        )
         return "\n".join(
             f"{source}, {share:.0%} of the run, {epochs:,.{3 if epochs < 1 else 1}f} epochs: {summary}"
             for source, share, epochs, summary in lines

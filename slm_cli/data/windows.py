@@ -180,6 +180,17 @@ class Mixture(Windows):
             draws, remaining_quota = draws - counts[-1], remaining_quota - quota
         return counts
 
+    def epochs_by_part(self, draws: int) -> list[float]:
+        return [count / len(part) for count, part in zip(self.draws_by_part(draws), self.parts, strict=True)]
+
+    def typical_epochs(self, draws: int) -> float:
+        """How often a drawn window is seen in all, on average over the first `draws`.
+
+        A small source with a large weight raises this, though it hardly adds to the epochs of the whole.
+        """
+        pairs = zip(self.draws_by_part(draws), self.epochs_by_part(draws), strict=True)
+        return sum(count * max(epochs, 1) for count, epochs in pairs) / draws
+
     def wait_for(self, draws: int, stop: threading.Event) -> None:
         for part, count in zip(self.parts, self.draws_by_part(draws), strict=True):
             part.wait_for(count, stop)

@@ -9,6 +9,7 @@ from slm_cli.arch.adapters import Lora
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import Role
 from slm_cli.data.training import TrainingData
+from slm_cli.data.windows import Mixture
 from slm_cli.recipe import Recipe, TrainSection
 from slm_cli.settings import ConfigError
 from slm_cli.train import finetuning
@@ -216,7 +217,11 @@ def choose_hyperparameters(
     auto = Regularisation()
     if data and data.is_held_out and not train.init_from:
         epochs = count_epochs(steps, batch_size, windows, rehearsal)
-        auto = choose_regularisation(config, data.train.tokens, epochs, optimizer, lr, steps)
+        data_tokens = data.train.tokens
+        if isinstance(data.train, Mixture) and data.spec.weights:
+            epochs = data.train.typical_epochs(steps * batch_size)
+            data_tokens = round(steps * batch_size * context / epochs)
+        auto = choose_regularisation(config, data_tokens, epochs, optimizer, lr, steps)
     return Hyperparameters(
         steps=steps,
         batch_size=batch_size,

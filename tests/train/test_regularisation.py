@@ -12,9 +12,11 @@ from slm_cli.checkpoint.native import load_native
 from slm_cli.train import run as run_module
 from slm_cli.train.averaging import WeightAverage
 from slm_cli.train.checkpointing import Checkpointer
+from slm_cli.train.hardware import Hardware
+from slm_cli.train.plan import make_plan
 from slm_cli.train.regularisation import Regularisation, choose_regularisation
 from tests.models import small_config
-from tests.runs import At, assert_identical, column, command, rows, run
+from tests.runs import At, assert_identical, column, command, recipe, rows, run, write_corpus
 
 NOISY = (
     "train.lr=0.05",
@@ -100,3 +102,19 @@ def test_averaging_leaves_training_alone_and_is_part_of_an_exact_resume(here, mo
         run(*NOISY, callback=At(47, lambda: 1 / 0))
     run(*NOISY)
     assert_identical(here / "run", here / "whole")
+
+
+def test_a_small_source_with_a_large_weight_is_regularised_though_the_whole_is_seen_once(here):
+    write_corpus(here / "large.txt", words=30_000)
+    (here / "small.txt").write_text(" ".join(map(str, range(500))))
+    hardware = Hardware(torch.device("cpu"), "fp32", 1e11)
+
+    def plan(*settings):
+        return make_plan(
+            recipe("data.source=[large.txt, small.txt]", "train.steps=600", *settings), hardware
+        )[0]
+
+    by_size, slightly, heavily = plan(), plan("data.weights=99,1"), plan("data.weights=1,1")
+    assert heavily.epochs == by_size.epochs < 1
+    assert by_size.hparams == slightly.hparams and by_size.hparams.average == 0
+    assert heavily.hparams.average > 0 and heavily.hparams.embedding_decay > 0
