@@ -9,7 +9,7 @@ from slm_cli.arch.config import ModelConfig, parse_settings
 from slm_cli.arch.zoo import portability_note
 from slm_cli.checkpoint.containers.raw import nested_dicts
 from slm_cli.checkpoint.errors import UnknownModel
-from slm_cli.checkpoint.families import FAMILIES, Family
+from slm_cli.checkpoint.families import FAMILIES, TRANSFORMERS_FAMILIES, Family
 from slm_cli.checkpoint.families.base import Settings, TheirConfig, UnsupportedFeature
 from slm_cli.errors import SlmError
 from slm_cli.settings import ConfigError
@@ -104,7 +104,7 @@ def read_transformers_config(origin: str, stored: TheirConfig) -> StoredConfig:
     """A config.json. Its `model_type` names the family, since many of them share their tensor names."""
     family = FAMILIES.get(str(stored["model_type"]))
     if family is None or family.transformers is None:
-        known = ", ".join(name for name, family in FAMILIES.items() if family.transformers)
+        known = ", ".join(family.name for family in TRANSFORMERS_FAMILIES)
         raise UnknownModel(
             f"{origin}: slm does not run model_type {stored['model_type']!r}. It runs {known}."
         )

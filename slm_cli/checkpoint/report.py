@@ -4,15 +4,17 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from slm_cli.arch import zoo
+from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import parameters_by_component
 from slm_cli.checkpoint.adapters.merge import AdaptedCheckpoint
+from slm_cli.checkpoint.config import choose_family
 from slm_cli.checkpoint.containers.arrays import as_stored, max_abs, release, storage_key, type_name
 from slm_cli.checkpoint.containers.pickles import unsafe_entries
 from slm_cli.checkpoint.containers.raw import (
@@ -23,6 +25,7 @@ from slm_cli.checkpoint.containers.raw import (
     wrapper_prefixes,
 )
 from slm_cli.checkpoint.errors import listed
+from slm_cli.checkpoint.families import FAMILIES, TRANSFORMERS_FAMILIES, Family
 from slm_cli.checkpoint.locate import Location, locate
 from slm_cli.checkpoint.native import (
     STATE,
@@ -96,7 +99,7 @@ def inspect_checkpoint(
         checkpoint = identify(location, raw, settings, tokenizer)
         _add_model(report, checkpoint)
         if is_native(raw):
-            report.architecture = zoo.family(checkpoint.config) or "custom"
+            report.architecture = _architecture(checkpoint.config, report.training)
     if tensors:
         report.tensors = [
             {
@@ -108,6 +111,29 @@ def inspect_checkpoint(
             for name, array in raw.tensors.items()
         ]
     return report
+
+
+def _architecture(config: ModelConfig, training: Mapping[str, Any] | None) -> str:
+    """For our own format, which stores a config and no family: a preset, or else a published family.
+
+    A preset shares its kind of block with published models, as CyberSLM does with Llama. So a model that was
+    converted or fine-tuned takes the preset's name only if the preset's own code could have made it.
+    """
+    preset = zoo.family(config)
+    if preset and training and "train.init_from" not in training["settings"]:
+        return preset
+    has_own_code = preset in FAMILIES and zoo.PRESETS[preset].norm_eps == config.norm_eps
+    if preset and has_own_code and _exact_family(config, [FAMILIES[preset]]):
+        return preset
+    return _exact_family(config, TRANSFORMERS_FAMILIES) or preset or "custom"
+
+
+def _exact_family(config: ModelConfig, candidates: list[Family]) -> str | None:
+    with suppress(SlmError):
+        family, as_written = choose_family("", config, candidates, "")
+        if as_written == config:
+            return family.name
+    return None
 
 
 def count_checkpoint(ckpt: str, settings: Settings = None, base: str | None = None) -> dict[str, int]:

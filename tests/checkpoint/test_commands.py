@@ -403,3 +403,22 @@ def test_reading_never_imports_torch(tmp_path):
         "assert not {'torch', 'datasets'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, path, source], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "expected"),
+    [
+        ("smolgpt", {}, "smolgpt"),
+        ("cyberslm", {"n_kv_head": 8}, "cyberslm"),
+        ("cyberslm", {"n_kv_head": 2}, "llama"),  # as SmolLM2-135M
+        ("cyberslm", {"n_kv_head": 8, "norm_eps": 1e-5}, "llama"),  # as SmolLM2-1.7B
+        ("cyberslm", {"qkv_bias": True}, "qwen2"),
+        ("cyberslm", {"qk_norm": True}, "qwen3"),
+    ],
+)
+def test_a_converted_model_is_not_named_after_a_preset_that_it_only_resembles(
+    slm, tmp_path, name, changes, expected
+):
+    native_file(tmp_path / "model.safetensors", name, **changes)
+    report = json.loads(slm("inspect-ckpt", tmp_path / "model.safetensors", "--json").out)
+    assert report["architecture"] == expected

@@ -23,7 +23,7 @@ from slm_cli.checkpoint.config import choose_family
 from slm_cli.checkpoint.containers.arrays import LazyTensor, contiguous, is_float, same_values
 from slm_cli.checkpoint.containers.safetensors import read_safetensors, write_safetensors
 from slm_cli.checkpoint.errors import ReadBackFailed, listed
-from slm_cli.checkpoint.families import FAMILIES
+from slm_cli.checkpoint.families import TRANSFORMERS_FAMILIES
 from slm_cli.checkpoint.families.base import Layout, Tensors
 from slm_cli.checkpoint.locate import PEFT_CONFIG, PEFT_FILES, Location
 from slm_cli.checkpoint.weights import Checkpoint, Part, parts_by_tensor
@@ -148,8 +148,7 @@ def with_peft_adapter(
 
 
 def _transformers_layout(checkpoint: Checkpoint) -> Layout:
-    candidates = [family for family in FAMILIES.values() if family.transformers]
-    return choose_family(checkpoint.source, checkpoint.config, candidates, "PEFT")[0].layout
+    return choose_family(checkpoint.source, checkpoint.config, TRANSFORMERS_FAMILIES, "PEFT")[0].layout
 
 
 def _entries_by_tensor(tensors: Tensors, layout: Layout) -> dict[str, dict[str, np.ndarray]]:

@@ -13,7 +13,7 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.config import choose_family, write_transformers_config
 from slm_cli.checkpoint.containers.safetensors import write_safetensors
 from slm_cli.checkpoint.export.tokenizer_json import check_same_ids, tokenizer_definition
-from slm_cli.checkpoint.families import FAMILIES, Family
+from slm_cli.checkpoint.families import TRANSFORMERS_FAMILIES, Family
 from slm_cli.checkpoint.generation_config import write_sampling
 from slm_cli.checkpoint.weights import Checkpoint, export_tensors
 from slm_cli.errors import SlmError
@@ -42,8 +42,7 @@ def write_hf(folder: Path, checkpoint: Checkpoint, dtype: np.dtype | None) -> Mo
 
 def _choose_class(checkpoint: Checkpoint) -> tuple[Family, ModelConfig]:
     """A model that came from transformers keeps its class. Another gets one that keeps its tokenizer."""
-    candidates = [family for family in FAMILIES.values() if family.transformers]
-    candidates.sort(key=lambda family: family.name != checkpoint.family.name)
+    candidates = sorted(TRANSFORMERS_FAMILIES, key=lambda family: family.name != checkpoint.family.name)
     family, config = choose_family(checkpoint.source, checkpoint.config, candidates, "transformers")
     assert family.transformers
     pattern = family.transformers.forced_pattern

@@ -7,7 +7,7 @@ from slm_cli.checkpoint.families.minigpt import MINIGPT
 from slm_cli.checkpoint.families.neox import GPT_NEOX
 from slm_cli.checkpoint.families.scripts import CYBERSLM, LLAMA2C, NANOGPT, SMOLGPT
 
-__all__ = ["FAMILIES", "NATIVE", "Family", "Layout"]
+__all__ = ["FAMILIES", "NATIVE", "TRANSFORMERS_FAMILIES", "Family", "Layout"]
 
 # Where two fit a file's tensors or an export equally well, the earlier is taken.
 FAMILIES = {
@@ -17,3 +17,4 @@ FAMILIES = {
         *(GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, GEMMA3, GPT_NEOX, APERTUS),
     )
 }
+TRANSFORMERS_FAMILIES = [family for family in FAMILIES.values() if family.transformers]
