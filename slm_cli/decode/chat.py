@@ -1,10 +1,8 @@
 """Conversations: fitting one into the context, and remembering its turns."""
 
 import logging
-import re
 from bisect import bisect_left
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 from slm_cli.data.messages import BadRow
@@ -14,6 +12,7 @@ from slm_cli.decode.request import Completion, Prompt
 from slm_cli.decode.settings import Sampling
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.text.chat import Chat, ChatTemplate, Message, shared_prefix
+from slm_cli.text.stream import decode_spelt
 
 logger = logging.getLogger(__name__)
 
@@ -65,11 +64,7 @@ class Conversation:
         tags, ids = self._template.reply_tags, completion.token_ids
         if tags.keys().isdisjoint(ids):
             return completion.text
-        tokenizer = self._engine.tokenizer
-        return "".join(
-            "".join(tags[token] for token in run) if is_tag else tokenizer.decode(run)
-            for is_tag, run in groupby(ids, tags.__contains__)
-        )
+        return decode_spelt(self._engine.tokenizer, ids, tags)
 
 
 def reply_prompts(engine: Engine, chats: Iterable[tuple[str, Chat]], sampling: Sampling) -> list[Prompt]:
@@ -86,7 +81,9 @@ def reply_prompts(engine: Engine, chats: Iterable[tuple[str, Chat]], sampling: S
 
 def with_defaults(chat: Chat, template: ChatTemplate, is_constrained: bool) -> Chat:
     """A grammar holds from the first token, so a template that can leave out reasoning is told to."""
-    _check_switches(chat.variables, template)
+    if not isinstance(chat.variables.get("enable_thinking", False), bool):
+        raise UsageError("enable_thinking must be true or false, without quotes.")
+    template.check_switches(chat.variables)
     if not is_constrained or "enable_thinking" not in template.source:
         return chat
     if chat.variables.get("enable_thinking"):
@@ -95,17 +92,6 @@ def with_defaults(chat: Chat, template: ChatTemplate, is_constrained: bool) -> C
             "Leave out enable_thinking."
         )
     return Chat(chat.messages, {**chat.variables, "enable_thinking": False})
-
-
-def _check_switches(variables: Mapping[str, Any], template: ChatTemplate) -> None:
-    """A misspelt switch would do nothing. Clients send `enable_thinking` to any model, so that one passes."""
-    if not isinstance(variables.get("enable_thinking", False), bool):
-        raise UsageError("enable_thinking must be true or false, without quotes.")
-    for name in variables.keys() - {"tools", "documents", "enable_thinking"}:
-        is_read = re.search(rf"(?<![\w.]){re.escape(name)}\b", template.source)
-        if not is_read or name in ("messages", "add_generation_prompt"):
-            hint = " Did you mean enable_thinking?" if "think" in name else ""
-            raise UsageError(f"The model's chat template has no switch {name!r:.60}. Leave it out.{hint}")
 
 
 def fit_chat(engine: Engine, chat: Chat, sampling: Sampling) -> tuple[list[Message], Prompt]:

@@ -122,8 +122,10 @@ class Engine:
                 client.abort(id)
 
     def check(self, prompt: Prompt, sampling: Sampling) -> None:
-        """Refuse ids that have no logit, and so can be neither biased nor scored."""
-        ids = [*sampling.logit_bias, *(prompt.ids if sampling.prompt_logprobs else ())]
+        """An id that has no logit can be neither biased nor scored."""
+        self.check_ids([*sampling.logit_bias, *(prompt.ids if sampling.prompt_logprobs else ())])
+
+    def check_ids(self, ids: Sequence[int]) -> None:
         if ids and max(ids) >= self.vocab:
             raise UsageError(
                 f"Token {max(ids)} is outside the vocabulary, whose last id is {self.vocab - 1}."

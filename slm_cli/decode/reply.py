@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 from slm_cli.decode.stops import StopFilter
 from slm_cli.text.chat import ChatTemplate
+from slm_cli.text.stream import decode_spelt
 from slm_cli.text.tool_calls import CallFormat, ToolCall
 
 _THINK, _END_THINK = "<think>", "</think>"
@@ -51,8 +52,7 @@ class ReplyParser:
         is_constrained: bool,
     ) -> Self:
         """A template may write the opening tag of the reasoning itself, as DeepSeek's does."""
-        tags, decode = template.reply_tags, template.tokenizer.decode
-        ending = "".join(tags.get(token) or decode([token]) for token in prompt_ids[-_PROMPT_ENDING:])
+        ending = decode_spelt(template.tokenizer, prompt_ids[-_PROMPT_ENDING:], template.reply_tags)
         return cls(calls, names, may_reason=not is_constrained, in_reasoning=ending.rstrip().endswith(_THINK))
 
     def push(self, text: str, *, last: bool = False) -> ReplyPart:

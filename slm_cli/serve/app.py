@@ -20,7 +20,7 @@ from slm_cli.api import Model
 from slm_cli.decode.request import Event
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.serve.access import Access
-from slm_cli.serve.jobs import Choice, chat_choices, check_ids, completion_choices
+from slm_cli.serve.jobs import Choice, chat_choices, completion_choices
 from slm_cli.serve.protocol import (
     ApiError,
     ChatRequest,
@@ -28,13 +28,14 @@ from slm_cli.serve.protocol import (
     DetokenizeRequest,
     GenerationRequest,
     TokenizeRequest,
+    blaming,
     parse_request,
 )
 from slm_cli.serve.responses import ChatResponder, CompletionResponder, Json, Responder
 from slm_cli.serve.transport import Boundary, json_response, read_body, send_event_stream, while_connected
 from slm_cli.serve.worker import Job, Worker
 from slm_cli.text.chat import any_of
-from slm_cli.text.stream import StreamDecoder
+from slm_cli.text.stream import decode_spelt
 from slm_cli.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -116,7 +117,8 @@ class _Api:
 
     async def detokenize(self, request: Request) -> Response:
         ids = parse_request(await read_body(request), DetokenizeRequest).tokens
-        check_ids(self._model.engine, ids, "tokens")
+        with blaming("tokens"):
+            self._model.engine.check_ids(ids)
         return json_response(
             {"prompt": await self._in_thread(_decode_with_controls, self._model.tokenizer, ids)}
         )
@@ -162,8 +164,7 @@ def _encode_with_controls(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def _decode_with_controls(tokenizer: Tokenizer, ids: list[int]) -> str:
-    decoder = StreamDecoder(tokenizer, spelt={token: name for name, token in tokenizer.controls.items()})
-    return "".join(map(decoder.push, ids)) + decoder.flush()
+    return decode_spelt(tokenizer, ids, {token: name for name, token in tokenizer.controls.items()})
 
 
 async def _chunks(job: Job, responder: Responder) -> AsyncIterator[list[Json]]:

@@ -13,7 +13,15 @@ from slm_cli.decode.json_schema import json_rule
 from slm_cli.decode.reply import ReplyParser, spelt_controls
 from slm_cli.decode.request import Prompt
 from slm_cli.decode.settings import Sampling
-from slm_cli.serve.protocol import ApiError, ChatRequest, CompletionRequest, Function, GenerationRequest, Tool
+from slm_cli.serve.protocol import (
+    ApiError,
+    ChatRequest,
+    CompletionRequest,
+    Function,
+    GenerationRequest,
+    Tool,
+    blaming,
+)
 from slm_cli.text.chat import Chat
 from slm_cli.text.tokenizer import PIECE
 
@@ -56,7 +64,8 @@ def completion_choices(model: Model, request: CompletionRequest) -> list[Choice]
             _refuse_if_far_too_long(engine, [given], "prompt")
             prompt = engine.encode(given)
         else:
-            check_ids(engine, given, "prompt")
+            with blaming("prompt"):
+                engine.check_ids(given)
             prompt = Prompt(engine.tokenizer.decode(given[: engine.context]), given)
         own = _within_context(engine, prompt, sampling, "prompt")
         choices += [Choice(prompt, own, index, _mask(engine, own, prompt)) for index in range(request.n)]
@@ -97,11 +106,6 @@ def chat_choices(model: Model, request: ChatRequest) -> list[Choice]:
         )
         for index in range(request.n)
     ]
-
-
-def check_ids(engine: Engine, ids: list[int], param: str) -> None:
-    if max(ids, default=0) >= engine.vocab:
-        raise ApiError(f"Token ids must be from 0 to {engine.vocab - 1}.", param=param)
 
 
 def _sampling(model: Model, request: GenerationRequest, **options: Any) -> Sampling:

@@ -1,12 +1,15 @@
 """The requests of OpenAI's API as far as slm serves them, and the shape of an error."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from slm_cli.decode.settings import MAX_TOP_LOGPROBS
+from slm_cli.errors import UsageError
 
 MAX_COMPLETIONS = 1024
 """In one request: its prompts times `n`."""
@@ -37,6 +40,15 @@ class ApiError(Exception):
         kind = kinds.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         message = str(self).encode(errors="replace").decode()
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Name the field of the request that the library refuses."""
+    try:
+        yield
+    except UsageError as error:
+        raise ApiError(str(error), param=param) from None
 
 
 class _Strict(Struct, forbid_unknown_fields=True, kw_only=True):

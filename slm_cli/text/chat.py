@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
 
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, UsageError
 from slm_cli.text.templates import template_source
 from slm_cli.text.tokenizer import Tokenizer
 
@@ -27,6 +27,8 @@ _ESCAPE = "\N{MUSICAL SYMBOL PES SUBPUNCTIS}"
 _ESCAPED = re.compile(f"{_ESCAPE}({_ESCAPE}?)")
 _REPLY_TAG = re.compile("think|thought|reason|tool.?call", re.IGNORECASE)
 _MAX_CACHED_CHARS = 1 << 14
+# A template may shorten earlier replies, and the name of a reply or a result adds nothing.
+_MUST_BE_SHOWN = {"assistant": ("tool_calls",), "tool": ("content",)}
 
 
 @dataclass(frozen=True)
@@ -123,26 +125,15 @@ class ChatTemplate:
         One part of each kind is marked and looked for in the rendering. Each kind is tried only once.
         """
         messages, variables = chat.messages, chat.variables
-        for name, value in variables.items():
-            if name in ("tools", "documents"):
-                if (name,) not in self._shown_kinds:
-                    marked_variables = {**variables, name: [_marked_tool(item) for item in value]}
-                    self._require((name,), messages, marked_variables, f'"{name}"')
-            elif value and name != "enable_thinking" and name not in self.source:
-                raise dropped(f'"{name}" of chat_template_kwargs')
-
+        self.check_switches(name for name, value in variables.items() if value)
+        for name in ("tools", "documents"):
+            if name in variables and (name,) not in self._shown_kinds:
+                marked_variables = {**variables, name: [_marked_tool(item) for item in variables[name]]}
+                self._require((name,), messages, marked_variables, f'"{name}"')
         previous_role = ""
         for index, message in enumerate(messages):
             role = message["role"]
-            # A template may shorten earlier replies, and the name of a reply or a result adds nothing.
-            keys = (
-                ("tool_calls",)
-                if role == "assistant"
-                else ("content",)
-                if role == "tool"
-                else ("content", "name")
-            )
-            for key in keys:
+            for key in _MUST_BE_SHOWN.get(role, ("content", "name")):
                 if message.get(key) and (kind := (previous_role, role, key)) not in self._shown_kinds:
                     later = range(index + 1, len(messages))
                     end = next((at for at in later if messages[at]["role"] == "assistant"), len(messages))
@@ -150,6 +141,17 @@ class ChatTemplate:
                     part = "" if key == "content" else f'"{key}" of '
                     self._require(kind, marked, variables, f"{part}message {index + 1} (role {role})")
             previous_role = role
+
+    def check_switches(self, names: Iterable[str]) -> None:
+        """A misspelt variable would do nothing. Clients send `enable_thinking` to any model, so it passes."""
+        for name in sorted(set(names) - {"tools", "documents", "enable_thinking"}):
+            is_read = re.search(rf"(?<![\w.]){re.escape(name)}\b", self.source)
+            if not is_read or name in ("messages", "add_generation_prompt"):
+                hint = " Did you mean enable_thinking?" if "think" in name else ""
+                raise UsageError(
+                    f"The model's chat template has no switch {name!r:.60}. "
+                    f"Leave it out of chat_template_kwargs.{hint}"
+                )
 
     def _require(
         self,

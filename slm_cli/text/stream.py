@@ -21,7 +21,9 @@ class StreamDecoder:
     def push(self, token: int) -> str:
         """The text that this id completes. A character split over ids comes with its last byte."""
         raw = self._bytes(token)
-        if raw and self.strips_space:
+        if token in self._spelt:  # where a text starts afresh after it, the space is the tokenizer's again
+            self.strips_space = self._tokenizer.adds_space and self._tokenizer.restarts_after_control
+        elif raw and self.strips_space:
             raw, self.strips_space = raw.removeprefix(b" "), False
         return self._utf8.decode(raw)
 
@@ -32,3 +34,9 @@ class StreamDecoder:
         if token in self._spelt:
             return self._spelt[token].encode()
         return self._tokenizer.token_bytes(int(token)) if 0 <= token < self._tokenizer.size else b""
+
+
+def decode_spelt(tokenizer: Tokenizer, ids: Sequence[int], spelt: Mapping[int, str]) -> str:
+    """The text of `ids`, with the names that `spelt` gives some control tokens."""
+    decoder = StreamDecoder(tokenizer, spelt=spelt)
+    return "".join(map(decoder.push, ids)) + decoder.flush()

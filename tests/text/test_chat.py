@@ -66,7 +66,7 @@ USERS_ONLY = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.con
         ([*conversation("a"), {"role": "assistant", "content": "", "tool_calls": [CALL]}], {}, "tool_calls"),
         (conversation("add"), {"tools": [TOOL]}, '"tools"'),
         (conversation("a"), {"documents": [{"title": "a", "text": "b"}]}, '"documents"'),
-        (conversation("a"), {"persona": "pirate"}, '"persona"'),
+        (conversation("a"), {"persona": "pirate"}, "no switch 'persona'"),
         ([{"role": "narrator", "content": "a"}], {}, "role 'narrator'"),
     ],
 )
