@@ -15,7 +15,7 @@ from slm_cli.api.arguments import Paths, StrPath, one_path, path_list
 from slm_cli.api.display import Display, open_display
 from slm_cli.errors import SlmError, UsageError
 from slm_cli.recipe import Assignment, Recipe
-from slm_cli.train.callback import Callback, Comparison, RunEstimate, TrainResult
+from slm_cli.train.callback import BeforeAfter, Callback, RunEstimate, TrainResult
 from slm_cli.train.history import RunHistory, read_run
 from slm_cli.train.metrics import Row
 from slm_cli.train.ranks import read_ranks
@@ -32,7 +32,7 @@ class Run(RunHistory):
 
     sample: str | None = None
     """What the final weights wrote, if this call trained a model from scratch."""
-    comparisons: Sequence[Comparison] = field(default=())
+    before_after: Sequence[BeforeAfter] = field(default=())
     """Answers before and after, if this call fine-tuned a model."""
 
     @property
@@ -93,7 +93,7 @@ def fit(
         raise error.with_traceback(None) from None
     if not is_main:  # under torchrun, only the main rank is sure to have the folder
         return Run(loaded.out, [], {}, {})
-    return Run(**vars(read_run(loaded.out)), sample=result.sample, comparisons=result.comparisons)
+    return Run(**vars(read_run(loaded.out)), sample=result.sample, before_after=result.before_after)
 
 
 def _assignments(settings: Mapping[str, Any]) -> Iterator[Assignment]:

@@ -179,12 +179,12 @@ def _show_dry_run(recipe: "Recipe", device: str, ranks: int) -> None:
 
 def _show_result(recipe: "Recipe", result: "TrainResult") -> None:
     from slm_cli.cli.dashboard import closing_curve
-    from slm_cli.train.summary import describe_comparisons, describe_ending
+    from slm_cli.train.summary import describe_before_after, describe_ending
 
     if result.stopped or not result.trained:
         notice(describe_ending(result, recipe.out))
         return
     notice(f"\n{closing_curve(result)}\n")
-    print(printable(result.sample or describe_comparisons(result.comparisons)), flush=True)
+    print(printable(result.sample or describe_before_after(result.before_after)), flush=True)
     notice(f"\n{describe_ending(result, recipe.out)}")
     notice(f"Next: slm {'chat' if result.is_chat else 'generate'} --ckpt {quote(recipe.out)}")

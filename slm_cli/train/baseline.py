@@ -16,16 +16,16 @@ from slm_cli.errors import SlmError
 from slm_cli.model.lora import lora_model
 from slm_cli.model.transformer import Transformer
 from slm_cli.progress import Progress
-from slm_cli.train import comparison, reference
+from slm_cli.train import reference
 from slm_cli.train.answering import open_engine
-from slm_cli.train.callback import Comparison
-from slm_cli.train.comparison import Preview
+from slm_cli.train.callback import BeforeAfter
 from slm_cli.train.distributed import World
 from slm_cli.train.finetuning import conversations_per_window
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.hyperparameters import count_steps
 from slm_cli.train.initial import pretrained_model
 from slm_cli.train.plan import Plan
+from slm_cli.train.previews import Preview, before_and_after, make_previews, read_previews, stored_previews
 from slm_cli.train.rehearsal import Rehearsal, make_rehearsal
 from slm_cli.train.step import TrainStep
 from slm_cli.train.tasks import DirectPreference, PairLogprobs
@@ -49,7 +49,7 @@ class Baseline:
     def from_save(cls, saved: Checkpoint) -> Self:
         state = saved.state
         return cls(
-            comparison.from_stored(state),
+            read_previews(state),
             Rehearsal.from_stored(state),
             reference.from_stored(state),
             saved.info.get(ADAPTER),
@@ -60,7 +60,7 @@ class Baseline:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {
-            **({} if self.previews is None else comparison.to_stored(self.previews)),
+            **({} if self.previews is None else stored_previews(self.previews)),
             **(self.rehearsal.to_stored() if self.rehearsal else {}),
             **(reference.to_stored(self.reference) if self.reference else {}),
         }
@@ -100,7 +100,7 @@ def _ask(
                 "Raise train.context, or remove train.rehearsal."
             )
         chats = rehearsal is not None and rehearsal.chats(data.tokenizer)
-    return Baseline(comparison.make_previews(engine, data, plan.recipe.log.prompt), rehearsal), chats
+    return Baseline(make_previews(engine, data, plan.recipe.log.prompt), rehearsal), chats
 
 
 def _for_a_base_model(plan: Plan) -> Plan:
@@ -154,10 +154,10 @@ def with_base_copy(baseline: Baseline, plan: Plan, weights: StartingWeights, fol
     return replace(baseline, adapter=describe_adapter(lora, plan.recipe.train.init_from, digest))
 
 
-def closing_comparisons(
+def closing_answers(
     previews: Sequence[Preview], plan: Plan, folder: RunFolder, world: World
-) -> list[Comparison]:
+) -> list[BeforeAfter]:
     """The answers after training are those of the best save, which is what the folder opens as."""
     best = open_checkpoint(folder.incoming_best if folder.incoming_best.exists() else folder.best)
     engine = open_engine(best.config, best.weights, plan.data.tokenizer, world.device)
-    return comparison.compare(engine, previews, plan.recipe.log.prompt, plan.data.is_chat)
+    return before_and_after(engine, previews, plan.recipe.log.prompt, plan.data.is_chat)

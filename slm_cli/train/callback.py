@@ -32,7 +32,7 @@ class RunEstimate:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class BeforeAfter:
     """How a fine-tuned model, and the one that it started from, answer a prompt."""
 
     kind: str  # where the prompt comes from
@@ -51,7 +51,7 @@ class TrainResult:
     is_chat: bool
     trained: bool = True  # false when the run had finished before
     sample: str | None = None
-    comparisons: Sequence[Comparison] = ()  # in place of the sample, after fine-tuning
+    before_after: Sequence[BeforeAfter] = ()  # in place of the sample, after fine-tuning
 
     @property
     def stopped(self) -> bool:

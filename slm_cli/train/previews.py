@@ -13,7 +13,7 @@ from slm_cli.decode.request import Prompt
 from slm_cli.text.chat import SENTINEL
 from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.train.answering import answer, takes_questions, user_prompt
-from slm_cli.train.callback import Comparison
+from slm_cli.train.callback import BeforeAfter
 
 UNRELATED_QUESTION = "What is the capital of France?"
 """It is not among the prompts that are rehearsed."""
@@ -36,12 +36,12 @@ class Preview:
     before: str | None = None
 
 
-def to_stored(previews: Sequence[Preview]) -> dict[str, np.ndarray]:
+def stored_previews(previews: Sequence[Preview]) -> dict[str, np.ndarray]:
     """With the optimizer's state, which no export includes, since they quote the user's data."""
     return {_STORED_KEY: np.frombuffer(json.dumps(list(map(asdict, previews))).encode(), np.uint8)}
 
 
-def from_stored(stored: Mapping[str, np.ndarray]) -> list[Preview] | None:
+def read_previews(stored: Mapping[str, np.ndarray]) -> list[Preview] | None:
     if _STORED_KEY not in stored:
         return None
     return [Preview(**fields) for fields in json.loads(stored[_STORED_KEY].tobytes())]
@@ -65,12 +65,14 @@ def make_previews(engine: Engine, data: TrainingData, own_prompt: str) -> list[P
     return [replace(preview, before=text) for preview, text in zip(previews, answers, strict=True)]
 
 
-def compare(engine: Engine, previews: Sequence[Preview], own_prompt: str, is_chat: bool) -> list[Comparison]:
+def before_and_after(
+    engine: Engine, previews: Sequence[Preview], own_prompt: str, is_chat: bool
+) -> list[BeforeAfter]:
     """`engine` runs the trained model. `log.prompt` may have changed since the run began."""
     if own_prompt and all(preview.prompt != own_prompt for preview in previews):
         previews = [*previews, _own_preview(engine, own_prompt, is_chat)]
     return [
-        Comparison(preview.kind, preview.prompt, preview.expected, preview.before, after)
+        BeforeAfter(preview.kind, preview.prompt, preview.expected, preview.before, after)
         for preview, after in zip(previews, _answers(engine, previews), strict=True)
     ]
 

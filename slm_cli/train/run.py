@@ -22,7 +22,7 @@ from slm_cli.recipe import Recipe
 from slm_cli.train import hardware as hw
 from slm_cli.train import memory
 from slm_cli.train.averaging import WeightAverage
-from slm_cli.train.baseline import closing_comparisons, establish_baseline, with_base_copy, with_reference
+from slm_cli.train.baseline import closing_answers, establish_baseline, with_base_copy, with_reference
 from slm_cli.train.callback import Callback, TrainResult
 from slm_cli.train.checkpointing import Checkpointer, TrainState
 from slm_cli.train.compiling import checkpoint_activations, compile_blocks, compiler_settings
@@ -147,7 +147,7 @@ def train(
         del model
         for callback in callbacks:
             callback.on_trained()
-        return replace(result, comparisons=closing_comparisons(baseline.previews, plan, folder, world))
+        return replace(result, before_after=closing_answers(baseline.previews, plan, folder, world))
 
 
 def make_train_step(

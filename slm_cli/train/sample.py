@@ -16,8 +16,8 @@ from slm_cli.errors import SlmError, first_line
 from slm_cli.model.transformer import Transformer
 from slm_cli.train.answering import user_prompt
 from slm_cli.train.callback import Callback
-from slm_cli.train.comparison import Preview
 from slm_cli.train.plan import Plan
+from slm_cli.train.previews import Preview
 
 log = logging.getLogger(__name__)
 

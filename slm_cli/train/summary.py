@@ -9,7 +9,7 @@ from slm_cli.arch.tensors import count_parameters
 from slm_cli.arch.zoo import portability_note
 from slm_cli.numbers import short_bytes, short_count, short_duration
 from slm_cli.shell import quote
-from slm_cli.train.callback import Comparison, RunEstimate, TrainResult
+from slm_cli.train.callback import BeforeAfter, RunEstimate, TrainResult
 
 _QUOTED_CHARACTERS = 400
 
@@ -66,9 +66,9 @@ def _adapters(run: RunEstimate) -> str:
     return f"rank {lora.rank}, alpha {lora.alpha:g}; {count:,} parameters train, and the rest are frozen"
 
 
-def describe_comparisons(comparisons: Sequence[Comparison]) -> str:
+def describe_before_after(before_after: Sequence[BeforeAfter]) -> str:
     paragraphs = []
-    for each in comparisons:
+    for each in before_after:
         texts = {
             each.kind: each.prompt,
             "Expected": each.expected,

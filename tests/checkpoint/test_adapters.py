@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import slm_cli
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.errors import SlmError
-from slm_cli.train import comparison
+from slm_cli.train import previews
 from tests.checkpoint.foreign import our_logits, stock, stock_logits
 from tests.train.tuning import tune, write_tuning_project
 
@@ -23,7 +23,7 @@ UP = "model.layers.1.mlp.up_proj"
 @pytest.fixture(autouse=True)
 def _project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(comparison, "_ANSWER_TOKENS", 2)
+    monkeypatch.setattr(previews, "_ANSWER_TOKENS", 2)
 
 
 def close(found, wanted):

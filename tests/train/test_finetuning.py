@@ -12,7 +12,7 @@ import slm_cli
 from slm_cli.checkpoint.native import load_native, save_native
 from slm_cli.errors import SlmError
 from slm_cli.recipe import load_recipe
-from slm_cli.train import baseline, comparison, rehearsal
+from slm_cli.train import baseline, previews, rehearsal
 from slm_cli.train.plan import Plan
 from tests.checkpoint.foreign import native_file, our_logits
 from tests.data.hub_server import jsonl, serving
@@ -26,7 +26,7 @@ COMMAND = ("train", "chat", "--init-from=base.safetensors", "--data=chat.jsonl",
 @pytest.fixture(autouse=True)
 def _project(here, monkeypatch):
     write_tuning_project()
-    monkeypatch.setattr(comparison, "_ANSWER_TOKENS", 4)
+    monkeypatch.setattr(previews, "_ANSWER_TOKENS", 4)
     monkeypatch.setattr(rehearsal, "_LONG_ANSWER_TOKENS", 6)
     monkeypatch.setattr(rehearsal, "_SHORT_ANSWER_TOKENS", 3)
 
@@ -70,7 +70,7 @@ def test_a_resume_is_exact_without_the_starting_model(here, name, settings):
     whole = tune(name, *settings, *SHORT, out="whole")
     assert tune(name, *settings, *SHORT, stop_at=2).stopped
     Path("base.safetensors").unlink()
-    assert tune(name, *settings, *SHORT).comparisons == whole.comparisons
+    assert tune(name, *settings, *SHORT).before_after == whole.before_after
     assert_identical(here / "run", here / "whole")
 
 
@@ -172,14 +172,14 @@ def test_the_closing_report_shows_held_out_prompts_before_and_after(slm, chat_mo
     result = tune(
         "chat", "train.steps=15", "train.lr=0.01", "train.rehearsal=0", "log.prompt=Hi", base=chat_model
     )
-    assert [each.kind for each in result.comparisons] == ["Held out"] * 3 + ["Unrelated", "Prompt"]
-    for each in result.comparisons[:3]:
+    assert [each.kind for each in result.before_after] == ["Held out"] * 3 + ["Unrelated", "Prompt"]
+    for each in result.before_after[:3]:
         assert {"prompt": each.prompt, "completion": each.expected} in CHATS
         assert each.prompt not in "".join(batches.values())
         assert (each.before, each.after) == ("Ok", "It i…")
-    assert comparison.UNRELATED_QUESTION not in rehearsal.everyday_prompts()
+    assert previews.UNRELATED_QUESTION not in rehearsal.everyday_prompts()
     slm("convert", "run/latest.safetensors", "shared.safetensors")
-    assert result.comparisons[0].prompt.encode() not in Path("shared.safetensors").read_bytes()
+    assert result.before_after[0].prompt.encode() not in Path("shared.safetensors").read_bytes()
 
 
 def test_a_long_conversation_keeps_its_reply_and_short_ones_keep_small_batches(batches):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from slm_cli.checkpoint.native import load_native
 from slm_cli.errors import SlmError
-from slm_cli.train import comparison, rehearsal, resolved
+from slm_cli.train import previews, rehearsal, resolved
 from slm_cli.train import run as run_module
 from slm_cli.train.history import read_run
 from slm_cli.train.recipe_file import open_recipe
@@ -30,7 +30,7 @@ TUNED = ("train.init_from=base.safetensors", *SHORT)
 def _quick_reports(monkeypatch):
     monkeypatch.setattr(run_module, "closing_sample", lambda *_: "")
     monkeypatch.setattr("slm_cli.train.hardware._measure_matmul", lambda *_: 1e11)
-    monkeypatch.setattr(comparison, "_ANSWER_TOKENS", 2)
+    monkeypatch.setattr(previews, "_ANSWER_TOKENS", 2)
     monkeypatch.setattr(rehearsal, "_LONG_ANSWER_TOKENS", 3)
     monkeypatch.setattr(rehearsal, "_SHORT_ANSWER_TOKENS", 2)
 
