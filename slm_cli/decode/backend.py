@@ -58,7 +58,7 @@ class Backend(ABC):
     """Whether `sample` accepts PENDING, so that a step can be queued before the last one has finished."""
 
     pool: "ThreadPool | None" = None
-    """Threads that share the work of sampling and scoring on the host."""
+    """Threads that share the work of scoring on the host."""
 
     @classmethod
     def unsupported(cls, config: ModelConfig) -> str | None:
@@ -94,7 +94,7 @@ class Backend(ABC):
         return self.sample_on_host(spans, samplers, vocab)
 
     def sample_on_host(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> Draws:
-        draws = sample_logits(self.forward(spans)[:, :vocab], samplers, self.pool)
+        draws = sample_logits(self.forward(spans)[:, :vocab], samplers)
         return lambda: draws
 
     def score(self, spans: Sequence[Span], targets: Sequence[int], vocab: int) -> np.ndarray:

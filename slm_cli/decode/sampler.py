@@ -6,10 +6,10 @@ The rules themselves are in `cpu.kernels.sampling`, which this module hands one 
 import ctypes
 import math
 import random
-import struct
+import threading
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -21,10 +21,8 @@ from slm_cli.errors import SlmError
 if TYPE_CHECKING:
     from slm_cli.decode.cpu.thread_pool import ThreadPool
 
-_JOB = struct.Struct(f"{Job.penalty}q{Job.rank - Job.penalty}d{len(Job) - Job.rank}q")
-_DRAW = -1  # in place of a job's token
-_NO_RULES = (0,) * (Job.peak - Job.numbers)
-_NO_RESULTS = (0,) * (len(Job) - Job.peak)
+# Plain integers for the words that are used at every step, since enums are slow.
+_TOKEN, _NUMBERS, _NUMBERS_USED, _ALLOWED = map(int, (Job.token, Job.numbers, Job.numbers_used, Job.allowed))
 
 
 class BrokenLogits(SlmError):
@@ -48,6 +46,25 @@ BROKEN = Draw(-1)
 """What is drawn from logits that are NaN or infinite. It fails one request, and not its whole batch."""
 
 
+class _Job:
+    """A `Job` in memory. It lasts as long as its request, so that a step has next to nothing to set up."""
+
+    def __init__(self, wants_score: bool, top_count: int) -> None:
+        self.words, self.top_ids = array("q", [0] * len(Job)), array("q", [0] * top_count)
+        self.doubles = memoryview(self.words).cast("B").cast("d")
+        self.address, self.wants_score = self.words.buffer_info()[0], wants_score
+        self.words[Job.wants_score] = wants_score
+        self.words[Job.top_ids], self.words[Job.top_count] = self.top_ids.buffer_info()
+
+    def result(self, logits: np.ndarray, row: int) -> Draw:
+        token = self.words[_TOKEN]
+        if token < 0 or not self.wants_score:
+            return Draw(token)
+        normaliser = self.doubles[Job.peak] + math.log(self.doubles[Job.denominator])
+        best = tuple((id, logits.item(row, id) - normaliser) for id in self.top_ids if id >= 0)
+        return Draw(token, logits.item(row, token) - normaliser, best)
+
+
 class Sampler:
     """The sampling state of one request. Back ends that sample on a device read it too."""
 
@@ -56,8 +73,8 @@ class Sampler:
         # Only the seed, the prompt and the sample's number decide the random stream, never the batch.
         key = None if sampling.seed is None else f"{sampling.seed} {sample_index} {list(prompt_ids)}"
         self._random = random.Random(key).random
-        self._numbers = array("d")  # taken from the stream since the last token joined the output
-        self._used = 0
+        self._numbers = array("d")  # taken from the stream; the job counts how many of them are used
+        self._numbers_spent = 0  # by tokens that have joined the output
         self.inv_temperature = 1 / min(max(sampling.temperature, 1e-30), 1e30)  # finite in float32
         self.allowed: np.ndarray | None = None  # the mask for the next token: one bool for each id
         self.count = 0  # tokens generated so far
@@ -67,6 +84,13 @@ class Sampler:
         # The logit biases, and then the presence and frequency penalties so far. An id may be in both parts.
         self._biased, self._biases = array("q", sampling.logit_bias), array("d", sampling.logit_bias.values())
         self._penalty_places: dict[int, int] = {}
+
+        self._job = job = _Job(sampling.logprobs, sampling.top_logprobs)
+        self._is_job_current = False
+        job.words[Job.top_k] = min(sampling.top_k, 2**62)
+        job.doubles[Job.penalty] = sampling.repetition_penalty
+        job.doubles[Job.inv_temperature] = self.inv_temperature if sampling.temperature else 0
+        job.doubles[Job.top_p], job.doubles[Job.min_p] = sampling.top_p, sampling.min_p
 
     @property
     def penalised(self) -> np.ndarray:
@@ -80,24 +104,27 @@ class Sampler:
 
     def uniform(self) -> float:
         """The next random number in [0, 1)."""
-        self._take_numbers(1)
-        self._used += 1
-        return self._numbers[self._used - 1]
+        words = self._job.words
+        if words[_NUMBERS_USED] == len(self._numbers):
+            self._take_numbers()
+        words[_NUMBERS_USED] += 1
+        return self._numbers[words[_NUMBERS_USED] - 1]
 
     def rewind(self) -> None:
         """Take back the random numbers of a draw that was lost, so that it comes out the same again."""
-        self._used = 0
+        self._job.words[_NUMBERS_USED] = self._numbers_spent
 
     def observe(self, token: int) -> None:
         """Note a token that has joined the output."""
-        del self._numbers[: self._used]
-        self._used = 0
+        self._numbers_spent = self._job.words[_NUMBERS_USED]
         self.count += 1
         if self._seen is not None and token not in self._seen:
+            self._is_job_current = False
             self._seen.add(token)
             self._penalised.append(token)
         if self.sampling.presence_penalty or self.sampling.frequency_penalty:
             if token not in self._penalty_places:
+                self._is_job_current = False
                 self._penalty_places[token] = len(self._biased)
                 self._biased.append(token)
                 self._biases.append(-self.sampling.presence_penalty)
@@ -107,101 +134,74 @@ class Sampler:
         """The next token, from one row of logits."""
         return sample_logits(logits[None], [self])[0]
 
-    def _take_numbers(self, unused: int) -> None:
-        while len(self._numbers) < self._used + unused:
-            self._numbers.append(self._random())
+    def _take_numbers(self) -> None:
+        self._is_job_current = False
+        self._numbers.extend([self._random() for _ in range(2 * RANDOM_NUMBERS)])
 
-    def _rules(self, vocab: int) -> tuple[float, ...]:
-        """The words of a job from `numbers` to `min_p`."""
-        sampling, mask = self.sampling, 0
-        if sampling.temperature:
-            self._take_numbers(RANDOM_NUMBERS)
+    def _current_job(self, vocab: int) -> _Job:
+        """An array moves when it grows, so the job then needs its new address."""
+        job, words = self._job, self._job.words
+        if words[_NUMBERS_USED] + RANDOM_NUMBERS > len(self._numbers):
+            self._take_numbers()
         if self.allowed is not None:
             self.allowed = np.ascontiguousarray(self.allowed, bool).reshape(vocab)
-            mask = self.allowed.ctypes.data
-        return (
-            self._numbers.buffer_info()[0] + self._numbers.itemsize * self._used,
-            *self._penalised.buffer_info(),
-            self._biased.buffer_info()[0],
-            *self._biases.buffer_info(),
-            mask,
-            min(sampling.top_k, vocab),
-            sampling.repetition_penalty,
-            self.inv_temperature if sampling.temperature else 0,
-            sampling.top_p,
-            sampling.min_p,
-        )
+        words[_ALLOWED] = 0 if self.allowed is None else self.allowed.ctypes.data
+        if not self._is_job_current:
+            numbers, biased = self._numbers.buffer_info()[0], self._biased.buffer_info()[0]
+            places = numbers, *self._penalised.buffer_info(), biased, *self._biases.buffer_info()
+            words[_NUMBERS:_ALLOWED] = array("q", places)
+            self._is_job_current = True
+        return job
 
 
 def sample_logits(
-    logits: np.ndarray, samplers: Sequence[Sampler], pool: "ThreadPool | None" = None
+    logits: np.ndarray, samplers: Sequence[Sampler], pool: "ThreadPool | None" = None, in_place: bool = False
 ) -> list[Draw]:
-    """Draw from each row with its own sampler."""
-    requests = [
-        _Request(_DRAW, each.sampling.logprobs, each.sampling.top_logprobs, each._rules(logits.shape[1]))
-        for each in samplers
-    ]
-    draws, jobs = _run(logits, requests, pool)
-    for sampler, job in zip(samplers, jobs, strict=True):
-        sampler._used += job[Job.numbers_used]
-    return draws
+    """Draw from each row with its own sampler. `in_place` overwrites a row, to the end of its last block."""
+    vocab = logits.shape[1]
+    return _run(logits, [sampler._current_job(vocab) for sampler in samplers], pool, in_place)
 
 
 def score_logits(
     logits: np.ndarray, tokens: Sequence[int], top_logprobs: int = 0, pool: "ThreadPool | None" = None
 ) -> tuple[list[Draw], list[int]]:
     """Each row's given token with its log-probability and best alternatives, and how many rank before it."""
-    if len(tokens) and not 0 <= min(tokens) <= max(tokens) < logits.shape[1]:  # the kernel checks no bounds
-        raise ValueError(f"tokens must lie in 0..{logits.shape[1] - 1}")
-    draws, jobs = _run(logits, [_Request(token, True, top_logprobs, _NO_RULES) for token in tokens], pool)
-    return draws, [job[Job.rank] for job in jobs]
+    jobs = [_Job(True, top_logprobs) for _ in tokens]
+    for job, token in zip(jobs, tokens, strict=True):
+        if not 0 <= token < logits.shape[1]:  # the kernel checks no bounds
+            raise ValueError(f"tokens must lie in 0..{logits.shape[1] - 1}")
+        job.words[Job.token], job.words[Job.is_given] = token, True
+    return _run(logits, jobs, pool, False), [job.words[Job.rank] for job in jobs]
 
 
-class _Request(NamedTuple):
-    token: int
-    wants_score: bool
-    top_count: int
-    rules: tuple[float, ...]
-
-
-def _run(
-    logits: np.ndarray, requests: Sequence[_Request], pool: "ThreadPool | None"
-) -> tuple[list[Draw], list[tuple[int, ...]]]:
-    """Returns the draws, and the jobs with their results. A pool's threads share the rows."""
-    if not requests:
-        return [], []
-    if logits.dtype != np.float32 or logits.strides[1] != logits.itemsize:
+def _run(logits: np.ndarray, jobs: Sequence[_Job], pool: "ThreadPool | None", in_place: bool) -> list[Draw]:
+    """A pool's threads share the rows."""
+    rows, vocab = logits.shape
+    if rows != len(jobs):
+        raise ValueError(f"{rows} rows of logits cannot serve {len(jobs)} requests")
+    if not rows:
+        return []
+    if logits.dtype != np.float32 or logits.strides[1] != 4:
         logits = np.ascontiguousarray(logits, np.float32)
-    (rows, vocab), first_row = logits.shape, logits.ctypes.data
-    table = array("q", bytes(rows * _JOB.size))
-    tops: dict[int, array[int]] = {}
-    for row, (token, wants_score, top_count, rules) in zip(range(rows), requests, strict=True):
-        top = 0, 0
-        if top_count:
-            tops[row] = array("q", [0] * min(top_count, vocab))
-            top = tops[row].buffer_info()
-        start = first_row + row * logits.strides[0]
-        _JOB.pack_into(table, row * _JOB.size, start, vocab, token, wants_score, *top, *rules, *_NO_RESULTS)
-
     threads = pool.size if pool and rows > 1 else 1
-    stride = 2 * (vocab + 2 * SAMPLING_BLOCK + vocab // SAMPLING_BLOCK)  # scores and weights, peaks and sums
-    scratch = np.empty(threads * stride, np.float32)
+    scratch = _scratch(threading.get_ident(), threads, vocab)
+    table = array("q", [job.address for job in jobs])
+    arguments = (
+        scratch.buffer_info()[0], len(scratch) // threads, logits.ctypes.data, logits.strides[0] // 4, vocab,
+        in_place, table.buffer_info()[0],
+    )  # fmt: skip
     address, call = _kernel()
     if pool and threads > 1:
-        pool.call(rows, address, scratch.ctypes.data, stride, table.buffer_info()[0])
+        pool.call(rows, address, *arguments)
     else:
-        call(0, 1, rows, scratch.ctypes.data, stride, table.buffer_info()[0])
+        call(0, 1, rows, *arguments)
+    return [job.result(logits, row) for row, job in enumerate(jobs)]
 
-    draws, jobs = [], list(_JOB.iter_unpack(table))
-    for row, job in enumerate(jobs):
-        token = job[Job.token]
-        if token < 0 or not job[Job.wants_score]:
-            draws.append(Draw(token))
-            continue
-        normaliser = job[Job.peak] + math.log(job[Job.denominator])
-        best = tuple((id, float(logits[row, id]) - normaliser) for id in tops.get(row, ()))
-        draws.append(Draw(token, float(logits[row, token]) - normaliser, best))
-    return draws, jobs
+
+@lru_cache(maxsize=4)
+def _scratch(caller: int, threads: int, vocab: int) -> "array[float]":
+    """For each thread: a row's scores and weights in whole blocks, and each block's peak and sum."""
+    return array("f", bytes(4 * threads * math.ceil(vocab / SAMPLING_BLOCK) * 2 * (SAMPLING_BLOCK + 1)))
 
 
 @cache
@@ -209,4 +209,4 @@ def _kernel() -> tuple[int, Callable[..., None]]:
     from slm_cli.decode.cpu.native import kernel  # a GPU that does its own sampling never loads LLVM
 
     address = kernel("sampling.sample")
-    return address, ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(address)
+    return address, ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 10)(address)

@@ -11,13 +11,14 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.lookups import LOOK_BACK, looks_back, ngram_rows
 from slm_cli.arch.tensors import count_parameters, count_table_parameters
 from slm_cli.decode import fused
-from slm_cli.decode.backend import Backend, Span
+from slm_cli.decode.backend import Backend, Draws, Span
 from slm_cli.decode.cpu.cache import KVCache
 from slm_cli.decode.cpu.forward import MAX_OWN_ROWS, ForwardPass
-from slm_cli.decode.cpu.layout import MAX_TILE, padded, zeros
+from slm_cli.decode.cpu.layout import MAX_TILE, SAMPLING_BLOCK, zeros
 from slm_cli.decode.cpu.native import kernel
 from slm_cli.decode.cpu.thread_pool import Program, ThreadPool
 from slm_cli.decode.cpu.weights import Weights
+from slm_cli.decode.sampler import Sampler, sample_logits
 from slm_cli.errors import UsageError
 from slm_cli.machine import usable_cpus
 
@@ -56,7 +57,7 @@ class CpuBackend(Backend):
         # If the model looks back: each slot's tokens, after the zeros that stand for those before the start.
         self._history: defaultdict[int, list[int]] = defaultdict(lambda: [0] * LOOK_BACK)
         self._looks_back = looks_back(config)
-        self._logits = zeros(1, padded(config.vocab_size))
+        self._logits = zeros(1, math.ceil(config.vocab_size / SAMPLING_BLOCK) * SAMPLING_BLOCK)
         self._heads: dict[tuple[bool, int], Program] = {}  # by `few_rows`, and their first row of logits
         # Both now, so that compiling is never timed as generation.
         self._build_programs()
@@ -110,6 +111,10 @@ class CpuBackend(Backend):
             done += self._run_head(wanted[rows], done)
         return self._logits[:outputs, : self.config.vocab_size]
 
+    def sample(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> Draws:
+        draws = sample_logits(self.forward(spans)[:, :vocab], samplers, self.pool, in_place=True)
+        return lambda: draws
+
     def _lookup_keys(self, slot: int, start: int, tokens: Sequence[int]) -> list[tuple[int, int, int]]:
         """Record the tokens, and return for each the previous one and the rows of its two n-grams."""
         history, rows = self._history[slot], max(1, self.config.ngram_rows)
@@ -137,9 +142,7 @@ class CpuBackend(Backend):
 
     def _run_body(self, tokens: list[int], positions: list[int], caches: list[int], cache_only: bool) -> None:
         rows = len(tokens)
-        self._pass.tokens[:rows] = tokens
-        self._pass.positions[:rows] = positions
-        self._pass.caches[:rows] = caches
+        self._pass.set_rows(tokens, positions, caches)
         self.pool.run(self._body(rows <= MAX_OWN_ROWS, len(set(caches)) == rows, cache_only), rows)
 
     def _run_head(self, wanted: list[bool], first: int) -> int:

@@ -1,5 +1,6 @@
 """The steps of `decode.fused` as calls of CPU kernels, for prefill and decoding, floats and int8."""
 
+from array import array
 from typing import get_args
 
 import numpy as np
@@ -28,15 +29,15 @@ MAX_OWN_ROWS = 3
 class ForwardPass:
     """The buffers for one pass of up to `rows` tokens, and the programs that use them.
 
-    The caller fills `tokens`, `positions` and `caches` (the address of each row's slot), and for a
-    model that looks back, the other `keys`.
+    Before each pass the caller uses `set_rows`, and for a model that looks back, fills the other `keys`.
     """
 
     def __init__(self, config: ModelConfig, weights: Weights, cache: KVCache, threads: int) -> None:
         self.config, self.weights, self.cache = config, weights, cache
         self.rows = rows = min(threads, 8) * THREAD_ROWS
         self.length = max(cache.length, min(config.block_size, 2048))  # positions that the buffers cover
-        self.tokens, self.positions, self.caches = np.zeros((3, rows), np.int64)
+        self.tokens, self.positions, self.caches = columns = np.zeros((3, rows), np.int64)
+        self._columns = [column.data.cast("B").cast("q") for column in columns]
         self.keys = {key: np.zeros(rows, np.int64) for key in get_args(fused.Key)} | {"token": self.tokens}
         widths = fused.buffer_widths(config)
         # Each buffer has a spare row, and the RoPE table several, because kernels read whole vectors.
@@ -52,6 +53,11 @@ class ForwardPass:
         self._scratch = scratch, scratch.shape[1]
         self._zeros = zeros(max(2 * widest_input, widths["qkv"], config.vocab_size) + GROUP)
         self._eps = np.array([config.norm_eps], np.float32)
+
+    def set_rows(self, tokens: list[int], positions: list[int], caches: list[int]) -> None:
+        """`caches` has the address of each row's slot. It avoids NumPy, whose code is cold after a pass."""
+        for column, values in zip(self._columns, (tokens, positions, caches), strict=True):
+            column[: len(values)] = array("q", values)
 
     def body(self, few_rows: bool, decoding: bool, cache_only: bool) -> Program:
         """`few_rows` promises at most MAX_OWN_ROWS, and `decoding` that no two belong to one sequence.

@@ -58,15 +58,15 @@ ROUNDING = 1e-6
 
 Job = IntEnum(
     "Job",
-    "logits vocab token wants_score top_ids top_count "  # a token of -1 is to be drawn
-    "numbers penalised penalised_count biased biases biased_count allowed top_k "
-    "penalty inv_temperature top_p min_p "  # doubles; an inverse temperature of 0 means greedy
-    "peak denominator rank numbers_used",  # results, like the token; the first two are doubles
+    "token is_given wants_score top_ids top_count rank "  # unless it is given, the token is drawn
+    "numbers_used numbers penalised penalised_count biased biases biased_count allowed top_k "
+    "penalty inv_temperature top_p min_p peak denominator",  # doubles; an inverse temperature of 0 is greedy
     start=0,
 )
-"""The 64-bit words that tell the sampler what to do with one row of logits. Arrays are given by address."""
+"""The 64-bit words that tell the sampler what to do with a row of logits, and get its results.
 
-JOB_WORDS = len(Job)
+Arrays are given by their addresses.
+"""
 
 
 def padded(size: int) -> int:

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import weakref
+from array import array
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -53,6 +54,7 @@ class ThreadPool:
             native(address, thread, size, yield_core, program, phases, rows)  # ctypes releases the GIL
 
         self._work, self._one_call = work, Program([Phase(())])
+        self._one_call_words = self._one_call.table.data.cast("B").cast("q")
         self._workers = [_Worker(work, thread) for thread in range(1, size)]
         # This runs at exit too, before the machine code is unloaded.
         weakref.finalize(self, _shut_down, self._workers, os.getpid())
@@ -65,7 +67,7 @@ class ThreadPool:
 
     def call(self, rows: int, *words: int) -> None:
         """Run one kernel, given its address and arguments, without the cost of building a program."""
-        self._one_call.table[0, : len(words)] = words
+        self._one_call_words[: len(words)] = array("q", words)
         self.run(self._one_call, rows)
 
 

@@ -4,7 +4,7 @@ Top-p and min-p are applied by rejection sampling: draw from the whole distribut
 filters keep that token. This is exact and needs no sorting, however flat the distribution is. Tokens rank
 by score, and equal scores by id.
 
-A row is copied into blocks, padded with minus infinity. Each block's peak, and later its sum, lets most
+A row is cut into blocks, padded with minus infinity. Each block's peak, and later its sum, lets most
 passes skip it, and makes the cumulative distribution two short searches.
 """
 
@@ -14,11 +14,11 @@ from llvmlite import ir
 from numba import types
 
 from slm_cli.decode.cpu.kernels.simd import (
-    I32, LANES, LOG2_E, SMALLEST_POWER, Floats, Kernel, Words, as_bytes, as_doubles, as_floats, as_words,
+    I32, LANES, LOG2_E, SMALLEST_POWER, Floats, Kernel, Words, as_bytes, as_doubles, as_words,
     ceil_div, exp2, first_lanes, if_at_least, inline, load, maximum, primitive, reduce_max, reduce_sum, splat,
     store,
 )  # fmt: skip
-from slm_cli.decode.cpu.layout import JOB_WORDS, RANDOM_NUMBERS, ROUNDING, SAMPLING_BLOCK as _BLOCK, Job
+from slm_cli.decode.cpu.layout import RANDOM_NUMBERS, ROUNDING, SAMPLING_BLOCK as _BLOCK, Job
 
 _SIGN_BIT = 1 << 31
 
@@ -26,12 +26,12 @@ _float_from_bits = primitive(types.float32)(lambda b, bits: b.bitcast(b.trunc(bi
 
 
 @inline
-def _copy(logits: Floats, scores: Floats, vocab: int, blocks: int) -> None:
+def _copy(logits: Floats, scores: Floats, vocab: int) -> None:
     whole = vocab // LANES * LANES
     for i in range(0, whole, LANES):
         store(scores + i, load(logits + i))
-    for i in range(whole, blocks * _BLOCK):
-        scores[i] = logits[i] if i < vocab else -math.inf
+    for i in range(whole, vocab):
+        scores[i] = logits[i]
 
 
 @inline
@@ -173,7 +173,7 @@ def _rejection_sample(job: Words, weights: Floats, sums: Floats, blocks: int, to
     """A token that top-p and min-p keep, or -1 if the random numbers ran out first."""
     top_p, min_p = as_doubles(job)[Job.top_p.value], as_doubles(job)[Job.min_p.value]
     numbers, remaining = as_doubles(job[Job.numbers.value]), total
-    for attempt in range(RANDOM_NUMBERS):
+    for attempt in range(job[Job.numbers_used.value], job[Job.numbers_used.value] + RANDOM_NUMBERS):
         job[Job.numbers_used.value] = attempt + 1
         block, left = _search(sums, blocks, (1 - numbers[attempt]) * remaining)
         token = block * _BLOCK + _search(weights + block * _BLOCK, _BLOCK, left)[0]
@@ -193,7 +193,7 @@ def _draw(job: Words, scores: Floats, peaks: Floats, sums: Floats, blocks: int, 
     best, inv_temperature = _best(scores, peaks, blocks), as_doubles(job)[Job.inv_temperature.value]
     if inv_temperature == 0:
         return best
-    if 0 < job[Job.top_k.value] < job[Job.vocab.value]:
+    if 0 < job[Job.top_k.value] < blocks * _BLOCK:
         _keep_top_k(scores, peaks, blocks, job[Job.top_k.value])
     total = _exponentiate(scores, scores, peaks, sums, blocks, peak, inv_temperature * LOG2_E)
     token = _rejection_sample(job, scores, sums, blocks, total)
@@ -216,24 +216,31 @@ def _score(job: Words, scores: Floats, peaks: Floats, sums: Floats, blocks: int,
     job[Job.rank.value] = int(reduce_sum(counts))
     top_ids = as_words(job[Job.top_ids.value])
     for place in range(job[Job.top_count.value]):
-        top_ids[place] = best = _best(scores, peaks, blocks)
+        best = _best(scores, peaks, blocks)
+        top_ids[place] = best if scores[best] > -math.inf else -1  # there are no more
         scores[best] = -math.inf
         _measure(scores + best // _BLOCK * _BLOCK, peaks + best // _BLOCK, 1)
 
 
 def sample() -> Kernel:
-    def kernel(part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int, jobs: Words) -> None:
-        """Do a `Job` for each row. Its token becomes -1 if the logits are NaN or infinite."""
-        scores = scratch + part * scratch_stride
+    def kernel(
+        part: int, parts: int, rows: int, scratch: Floats, scratch_stride: int, logits: Floats, stride: int,
+        vocab: int, in_place: int, jobs: Words,
+    ) -> None:  # fmt: skip
+        """`jobs` has the address of each row's `Job`. Its token becomes -1 if the logits are broken."""
+        blocks = ceil_div(vocab, _BLOCK)
+        copy = scratch + part * scratch_stride
+        peaks, sums = copy + blocks * _BLOCK, copy + blocks * (_BLOCK + 1)
         for row in range(rows * part // parts, rows * (part + 1) // parts):
-            job = jobs + row * JOB_WORDS
-            vocab = job[Job.vocab.value]
-            blocks = ceil_div(vocab, _BLOCK)
-            peaks = scores + blocks * _BLOCK
-            sums = peaks + blocks
-            # Drawing goes by the adjusted logits, and scoring by the model's own.
-            for is_scoring in range(job[Job.token.value] >= 0, 1 + job[Job.wants_score.value]):
-                _copy(as_floats(job[Job.logits.value]), scores, vocab, blocks)
+            job = as_words(jobs[row])
+            # Drawing goes by the adjusted logits, and then scoring by the model's own.
+            for is_scoring in range(job[Job.is_given.value], 1 + job[Job.wants_score.value]):
+                scores = logits + row * stride
+                if job[Job.wants_score.value] or not in_place:
+                    _copy(scores, copy, vocab)
+                    scores = copy
+                for token in range(vocab, blocks * _BLOCK):
+                    scores[token] = -math.inf
                 if not is_scoring:
                     _adjust(job, scores, vocab)
                 peak = _measure(scores, peaks, blocks)
