@@ -20,7 +20,7 @@ import tokenizers
 
 from benchmarks import peers
 from benchmarks.common import Row, alternate, print_rows, process_seconds
-from benchmarks.generate import MODES, SHAPES, Contest, memory_bandwidth, peak_megabytes, random_weights
+from benchmarks.generate import MODES, Contest, memory_bandwidth, peak_megabytes, random_weights
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import count_parameters
 from slm_cli.checkpoint.config import read_transformers_config
@@ -60,7 +60,7 @@ MODELS = {  # model_type, `_SIZES`, and the other keys that are not at their def
     "tinymistral-248m": ("mistral", (32005, 1024, 4096, 12, 32, 8, 32768), {}),
     "pythia-410m": ("gpt_neox", (50304, 1024, 4096, 24, 16, 16, 2048), {}),
 }
-TASKS = (*SHAPES, "start")
+TASKS = ("decode", "deep", "batch", "prefill", "start")
 
 
 def random_folder(model: str) -> str:

@@ -1,4 +1,4 @@
-"""Generation on a CPU against llama.cpp, CTranslate2 and transformers, on the same weights and threads.
+"""Generation on a CPU against the fastest peers, on the same weights and threads.
 
 python -m benchmarks.generate                       the whole table for SmolLM2-135M
 python -m benchmarks.generate --models smolgpt cyberslm gpt2 --threads 1 2 --tasks decode --peers llama.cpp
@@ -6,9 +6,13 @@ python -m benchmarks.generate --tasks perplexity --text wikitext2-test.txt
 
 A model is smollm2, gpt2, a preset (with random bf16 weights) or any CKPT. Converted files are kept in
 slm's cache. Build llama-cpp-python from source: a generic build runs at half the speed.
+
+A peer that is not installed is left out. OpenVINO's converter needs an older transformers, so install
+optimum-intel and nncf in an environment of their own, and add its `optimum-cli` to the end of the path.
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -27,6 +31,7 @@ import xxhash
 from numba import njit
 from numpy.typing import DTypeLike
 
+import slm_cli
 from benchmarks import peers
 from benchmarks.common import SLM, Row, alternate, print_rows, process_seconds, seconds
 from slm_cli.arch.config import ModelConfig
@@ -35,19 +40,22 @@ from slm_cli.arch.zoo import PRESETS
 from slm_cli.checkpoint.native import save_native
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.decode.cpu.kernels import simd
+from slm_cli.decode.request import Prompt
+from slm_cli.decode.settings import Sampling
 from slm_cli.files import cache_dir
 from slm_cli.machine import usable_cpus
 from slm_cli.text.vocabularies import word_tokenizer
 
 HUB = {"smollm2": "HuggingFaceTB/SmolLM2-135M", "gpt2": "openai-community/gpt2"}
-PEERS = ("llama.cpp", "ctranslate2", "transformers")
+PEERS = ("llama.cpp", "openvino", "onnxruntime", "ctranslate2", "transformers")
 SHAPES = {  # title, sequences, tokens in each prompt, new tokens
     "decode": ("decode at depth 8", 1, 8, 48),
     "deep": ("decode at depth 896", 1, 896, 32),
     "batch": ("decode 16 sequences", 16, 8, 12),
     "prefill": ("prefill 512", 1, 512, 1),
+    "long": ("prefill 4,096", 1, peers.LONG_PROMPT, 1),
 }
-TASKS = ("limits", *SHAPES, "sampling", "process", "shared", "perplexity")
+TASKS = ("limits", *SHAPES, "sampling", "serial", "process", "shared", "perplexity")
 MODES = {"int8": "int8", "as stored": None}
 _STREAMS = 4  # that a thread reads at once; one alone does not fill the memory bus
 
@@ -55,33 +63,54 @@ _STREAMS = 4  # that a thread reads at once; one alone does not fill the memory 
 class Contest(ExitStack):
     """One model at one number of threads. Leaving it ends the contenders' processes."""
 
-    def __init__(self, model: str, threads: int, chosen_peers: list[str], rounds: int) -> None:
+    def __init__(
+        self, model: str, threads: int, chosen_peers: list[str], rounds: int, modes: Iterable[str] = MODES
+    ) -> None:
         super().__init__()
-        self.threads, self.peers, self.rounds = threads, chosen_peers, rounds
+        self.threads, self.peers, self.rounds, self.modes = threads, chosen_peers, rounds, modes
         self.title = f"{model}, {threads} thread{'s' * (threads > 1)}"
         self.ckpt = HUB.get(model) or (_random_checkpoint(model) if model in PRESETS else model)
         self.checkpoint = open_checkpoint(self.ckpt)
         some_weights = self.checkpoint.weights["blocks.0.ffn.down.weight"].tobytes()
         self.folder = cache_dir() / "benchmarks" / xxhash.xxh3_64_hexdigest(some_weights)
         self.stored_bytes = self.checkpoint.weights.dtype("embed.weight").itemsize
+        self._rng = np.random.default_rng(0)
         self._made: dict[str, dict[str, Callable[..., peers.Timing]]] = {}
 
-    def speed(self, shape: str, modes: Iterable[str] = MODES) -> Iterator[Row]:
-        for mode in modes:
+    def speed(self, shape: str, modes: Iterable[str] | None = None) -> Iterator[Row]:
+        if SHAPES[shape][2] >= self.checkpoint.config.block_size:
+            return
+        for mode in modes or self.modes:
             title = f"{self.title}: {SHAPES[shape][0]}, {mode}"
-            rounds = min(3, self.rounds) if shape == "deep" else self.rounds  # each needs a long prefill
-            rows = self._race(title, self._contenders(mode), *SHAPES[shape][1:], rounds)
-            ours, theirs = rows[0], sorted(rows[1:], key=lambda row: -row.median)
-            yield ours
-            for row in theirs:  # of llama.cpp's two settings, only the better
-                if row is next(other for other in theirs if other.contender[:9] == row.contender[:9]):
-                    yield row
+            rounds = min(3, self.rounds) if shape in ("deep", "long") else self.rounds  # long prefills
+            ours, *theirs = self._race(title, self._contenders(mode), *SHAPES[shape][1:], rounds)
+            best: dict[str, Row] = {}  # of a peer's settings, which follow a comma in its name
+            for row in sorted(theirs, key=lambda row: -row.median):
+                best.setdefault(row.contender.partition(",")[0], row)
+            yield from (ours, *best.values())
 
     def sampling(self) -> Iterator[Row]:
-        for mode in MODES:
+        for mode, (count, new) in itertools.product(self.modes, ((1, 48), (16, 12))):
             greedy = self._contenders(mode)["slm"]
             both = {"greedy": greedy, "temperature, top-p and penalty": partial(greedy, **peers.SAMPLING)}
-            yield from self._race(f"{self.title}: sampling, {mode}", both, 1, 8, 48, rounds=2 * self.rounds)
+            title = f"{self.title}: sampling {count} at once, {mode}"
+            yield from self._race(title, both, count, 8, new, rounds=3 * self.rounds)
+
+    def serial(self) -> Iterator[Row]:
+        """The share of a sampled step of 16 sequences that the threads cannot help with."""
+        engine = slm_cli.load(self.ckpt, backend="cpu", quantize="int8", threads=self.threads).engine
+        pool, parallel = engine.backend.pool, []
+        work = pool._work
+        pool._work = lambda *arguments: parallel.append(seconds(partial(work, *arguments)))
+        sampling = Sampling(max_new_tokens=100, ignore_eos=True, **peers.SAMPLING)
+        for ids in self._prompts(16, 8):
+            engine.add(Prompt("", ids), sampling)
+        shares = []
+        while engine.unfinished:
+            parallel.clear()
+            step = seconds(engine.step)
+            shares.append(100 * (1 - sum(parallel) / step))
+        yield Row(f"{self.title}: serial work, 16 sequences, int8", "slm", shares[1:-1], "% of a step")
 
     def process(self) -> Iterator[Row]:
         commands = {f"slm {mode}": self.command(quantize, 32) for mode, quantize in MODES.items()}
@@ -122,18 +151,19 @@ class Contest(ExitStack):
     def _race(
         self, title: str, contenders: dict, count: int, length: int, new: int, rounds: int
     ) -> list[Row]:
-        vocab = self.checkpoint.tokenizer.size
-        prompts = np.random.default_rng(0).integers(vocab // 2, size=(count, length)).tolist()
-
         def rate(generate: peers.Generator) -> float:
             time.sleep(0.03)  # for the last contender's threads to stop spinning
-            timing = generate(prompts, new)
+            timing = generate(self._prompts(count, length), new)
             return count * (length / timing.prefill if new == 1 else (new - 1) / timing.decode)
 
-        for generate in contenders.values():
-            generate([ids[:8] for ids in prompts], 2)
+        for generate in contenders.values():  # some peers compile kernels for each new shape
+            generate(self._prompts(count, min(length, 512)), 2)
         turns = {name: partial(rate, generate) for name, generate in contenders.items()}
         return alternate(title, "tokens/s", turns, rounds)
+
+    def _prompts(self, count: int, length: int) -> peers.Prompts:
+        """Always new, so that no prefix cache can help."""
+        return self._rng.integers(self.checkpoint.tokenizer.size // 2, size=(count, length)).tolist()
 
     def _contenders(self, mode: str) -> dict[str, Callable[..., peers.Timing]]:
         if mode in self._made:
@@ -147,6 +177,21 @@ class Contest(ExitStack):
                     f"llama.cpp {kind.upper().replace('FP', 'F')}, flash attention {'on' if flash else 'off'}"
                 )
                 makers[name] = partial(peers.llama_cpp, self.converted(kind), threads, flash)
+        suffix = "int8" if int8 else "float"
+        if "openvino" in self.peers:
+            make = partial(
+                peers.openvino, self.converted("hf"), self.folder / f"openvino-{suffix}", int8, threads
+            )
+            has_bf16 = simd.has("avx512bf16") or simd.ARM  # otherwise its default is f32 too
+            for attention, precision in itertools.product(
+                ("PA", "SDPA"), (None, "f32") if has_bf16 else (None,)
+            ):
+                name = f"OpenVINO GenAI {'int8' if int8 else 'fp16'}, {attention} {precision or 'default'}"
+                makers[name] = partial(make, attention, precision)
+        if "onnxruntime" in self.peers:
+            makers[f"ONNX Runtime GenAI {'int8' if int8 else 'fp32'}"] = partial(
+                peers.onnx_runtime, self.converted("hf"), self.folder / f"onnx-{suffix}", int8, threads
+            )
         if "ctranslate2" in self.peers and int8:
             makers["CTranslate2 int8"] = partial(
                 peers.ctranslate2, self.converted("hf"), self.folder / "ct2", threads
@@ -157,7 +202,7 @@ class Contest(ExitStack):
         for name, make in makers.items():
             try:
                 made[name] = peers.isolated(make, self)
-            except NotImplementedError as reason:
+            except (NotImplementedError, ImportError) as reason:
                 print(f"Leaving out {name}: {reason}.", file=sys.stderr)
         return made
 
@@ -257,7 +302,7 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
         if "limits" in options.tasks:
             yield from limits(threads, options.rounds)
         for model in options.models:
-            with Contest(model, threads, options.peers, options.rounds) as contest:
+            with Contest(model, threads, options.peers, options.rounds, options.modes) as contest:
                 for task in options.tasks:
                     if task in SHAPES:
                         yield from contest.speed(task)
@@ -275,6 +320,7 @@ if __name__ == "__main__":
     parser.add_argument("--threads", nargs="+", type=int, default=[usable_cpus()])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS[:-1])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--text", type=Path, help="the text for the perplexity task")
     arguments = parser.parse_args()

@@ -2,6 +2,9 @@
 
 import json
 import multiprocessing
+import os
+import shutil
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -10,11 +13,14 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 import slm_cli
+from benchmarks.common import process_seconds
 from slm_cli.decode.request import Prompt
 from slm_cli.decode.settings import Sampling
 
-CONTEXT = 1024
+CONTEXT, LONG_PROMPT = 1024, 4096
 SAMPLING = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}
 
 
@@ -75,18 +81,19 @@ def llama_cpp(gguf: Path, threads: int, flash_attention: bool) -> Generator:
     model = llama.llama_model_load_from_file(bytes(gguf), llama.llama_model_default_params())
     if not model:
         raise NotImplementedError(f"it cannot load {gguf}")
-    batch, sampler = llama.llama_batch_init(CONTEXT, 0, 1), llama.llama_sampler_init_greedy()
+    batch, sampler = llama.llama_batch_init(LONG_PROMPT, 0, 1), llama.llama_sampler_init_greedy()
 
     @cache
-    def context_for(sequences: int) -> object:
+    def context_for(sequences: int, tokens: int) -> object:
         settings = llama.llama_context_default_params()
-        settings.n_seq_max, settings.n_ctx = sequences, max(CONTEXT, 256 * sequences)
+        settings.n_seq_max, settings.n_ctx = sequences, max(tokens, 256 * sequences)
+        settings.n_batch = max(settings.n_batch, tokens)
         settings.n_threads = settings.n_threads_batch = threads
         settings.flash_attn_type = int(flash_attention)
         return llama.llama_init_from_model(model, settings)
 
     def generate(prompts: Prompts, new: int) -> Timing:
-        context = context_for(len(prompts))
+        context = context_for(len(prompts), max(CONTEXT, len(prompts[0])))
         llama.llama_memory_clear(llama.llama_get_memory(context), False)
         position, stamps, start = 0, [], time.perf_counter()
         for _ in range(new):
@@ -147,6 +154,77 @@ def ctranslate2(folder: Path, converted: Path, threads: int) -> Generator:
         return _timing(start, stamps)
 
     return generate
+
+
+def openvino(
+    folder: Path, converted: Path, int8: bool, threads: int, attention: str, precision: str | None
+) -> Generator:
+    """By default it computes in bf16 where the CPU has that. "f32" lets it quantise activations instead."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    import openvino as ov
+    import openvino_genai as genai
+
+    if not converted.exists():
+        if not (exporter := shutil.which("optimum-cli")):
+            raise NotImplementedError("its converter, optimum-cli from optimum-intel, is not on the path")
+        options = "--task", "text-generation-with-past", "--weight-format", "int8" if int8 else "fp16"
+        _convert(converted, lambda out: (exporter, "export", "openvino", "--model", folder, *options, out))
+    settings = {"INFERENCE_NUM_THREADS": threads, "ATTENTION_BACKEND": attention}
+    if precision:
+        settings["INFERENCE_PRECISION_HINT"] = precision
+    pipeline = genai.LLMPipeline(str(converted), "CPU", **settings)
+
+    def generate(prompts: Prompts, new: int) -> Timing:
+        ids = np.array(prompts, np.int64)
+        inputs = genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor(np.ones_like(ids)))
+        config = genai.GenerationConfig(max_new_tokens=new, ignore_eos=True, do_sample=False)
+        start = time.perf_counter()
+        result = pipeline.generate(inputs, config)
+        whole, first = time.perf_counter() - start, result.perf_metrics.get_ttft().mean / 1000
+        assert [len(row) for row in result.tokens] == [new] * len(prompts)
+        return Timing(first, whole - first)
+
+    return generate
+
+
+def onnx_runtime(folder: Path, converted: Path, int8: bool, threads: int) -> Generator:
+    """Its CPU kernels have no 16-bit floats, so weights as stored become fp32."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime_genai as genai
+
+    if not converted.exists():
+        builder = sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", folder, "-e", "cpu"
+        options = "--extra_options", "hf_token=false", "prune_lm_head=true", "accuracy_level=4"
+        _convert(converted, lambda out: (*builder, "-o", out, "-p", "int8" if int8 else "fp32", *options))
+    config, session = (
+        genai.Config(str(converted)),
+        {"intra_op_num_threads": threads, "inter_op_num_threads": 1},
+    )
+    # An end token that greedy decoding does not pick; `min_length` would add work to every step.
+    config.overlay(json.dumps({"model": {"eos_token_id": 16, "decoder": {"session_options": session}}}))
+    model = genai.Model(config)
+
+    def generate(prompts: Prompts, new: int) -> Timing:
+        options = genai.GeneratorParams(model)
+        options.set_search_options(do_sample=False, batch_size=len(prompts), max_length=len(prompts[0]) + new)
+        generator, stamps, start = genai.Generator(model, options), [], time.perf_counter()
+        generator.append_tokens(np.array(prompts, np.int32))
+        for _ in range(new):
+            generator.generate_next_token()
+            stamps.append(time.perf_counter())
+        return _timing(start, stamps)
+
+    return generate
+
+
+def _convert(target: Path, command: Callable[[Path], tuple[object, ...]]) -> None:
+    """Run a peer's converter, whose folder gets its name only once it is complete."""
+    draft = target.with_suffix(".draft")
+    try:
+        process_seconds(*command(draft))
+    except RuntimeError as error:
+        raise NotImplementedError(f"its converter failed: {str(error)[-300:]}") from error
+    draft.rename(target)
 
 
 def transformers(folder: Path, threads: int) -> Generator:

@@ -22,7 +22,7 @@ from slm_cli.decode.cpu.native import kernel
 from slm_cli.decode.cpu.thread_pool import Call, Phase, Program
 from slm_cli.decode.cpu.weights import Weights
 
-MAX_OWN_ROWS = 3
+MAX_OWN_ROWS = 4
 """Each thread packs so few rows for itself sooner than it could share the work and wait for the others."""
 
 
