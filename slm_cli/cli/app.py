@@ -13,22 +13,29 @@ from slm_cli.cli import cache, chat, checkpoints, compare, data, evaluate, gener
 from slm_cli.cli.output import notice, show_notices
 from slm_cli.cli.streams import flush_or_discard, prepare_streams
 from slm_cli.errors import SlmError, UsageError, is_out_of_memory
+from slm_cli.shell import quote
 
 
 class _Commands(TyperGroup):
-    """Refuses an option that takes one value and is given twice. Typer would keep the last in silence."""
+    """Refuses an option that takes one value and is given twice, where Typer would keep the last in silence.
+
+    It also says where --ckpt was left out, since other commands do take a checkpoint as a bare argument.
+    """
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[Any, Any, list[str]]:
         name, command, words = super().resolve_command(ctx, args)
         if command is not None and not ctx.resilient_parsing:  # that is, not during shell completion
             # A trial parse, which leaves other mistakes for the real one to report.
             trial = typer.Context(command, parent=ctx, resilient_parsing=True)
-            _, _, given = command.make_parser(trial).parse_args(list(words))
+            _, bare, given = command.make_parser(trial).parse_args(list(words))
             for option, count in Counter(given).items():
                 if count > 1 and isinstance(option, TyperOption) and not (option.multiple or option.is_flag):
                     raise UsageError(
                         f"{option.opts[0]} takes one value, but was given {count} times. Keep one."
                     )
+            missing = {param.opts[0] for param in command.params if param not in given}
+            if bare and "--ckpt" in missing and not bare[0].startswith("-") and "--help" not in words:
+                raise UsageError(f"Name the model with --ckpt, as in: slm {name} --ckpt {quote(bare[0])}")
         return name, command, words
 
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from slm_cli.cli.help import Command
 from slm_cli.cli.options import Json
 from slm_cli.cli.output import notice, print_json, print_table, printable
 from slm_cli.errors import SlmError
@@ -42,7 +43,7 @@ def show(context: typer.Context, as_json: Json = False) -> None:
     print(printable(f"{short_bytes(total)} in {cache_dir()}"))
 
 
-@cache.command(epilog="Example: slm cache clear data --dry-run")
+@cache.command(cls=Command, epilog="Example: slm cache clear data --dry-run")
 def clear(
     context: typer.Context,
     names: Annotated[

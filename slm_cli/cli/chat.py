@@ -12,6 +12,7 @@ import typer
 
 from slm_cli.cli import decoding as shared
 from slm_cli.cli.chat_commands import ChatState, is_command, unescape
+from slm_cli.cli.help import Command
 from slm_cli.cli.options import Encoding, Json
 from slm_cli.cli.output import notice, printable
 from slm_cli.decode.settings import Sampling, SamplingOptions
@@ -27,7 +28,7 @@ Show = Callable[[Iterable["str | Completion"], Sampling], None]
 _tell = partial(notice, style="dim", wrap=True)
 
 
-@commands.command(epilog="Example: slm chat --ckpt HuggingFaceTB/SmolLM2-135M-Instruct")
+@commands.command(cls=Command, epilog="Example: slm chat --ckpt HuggingFaceTB/SmolLM2-135M-Instruct")
 @shared.with_options(
     load=shared.model_options,
     variables=shared.template_options,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from slm_cli.cli.data import count_option
+from slm_cli.cli.help import Command
 from slm_cli.cli.options import (
     CKPT_HELP,
     Base,
@@ -32,7 +33,7 @@ commands = typer.Typer()
 CkptArgument = Annotated[str, typer.Argument(metavar="CKPT", help=CKPT_HELP)]
 
 
-@commands.command("count-params", epilog="Example: slm count-params smolgpt --max 100M")
+@commands.command("count-params", cls=Command, epilog="Example: slm count-params smolgpt --max 100M")
 def count_params(
     model: Annotated[
         str, typer.Argument(metavar="NAME|RECIPE|CKPT", help="A preset, a recipe or a checkpoint.")
@@ -85,7 +86,7 @@ def _components(model: str, assignments: list[str] | None, base: str | None) -> 
     return count_checkpoint(model, model_settings(assignments), base)
 
 
-@commands.command("inspect-ckpt", epilog="Example: slm inspect-ckpt runs/quickstart --verify")
+@commands.command("inspect-ckpt", cls=Command, epilog="Example: slm inspect-ckpt runs/quickstart --verify")
 def inspect_ckpt(
     ckpt: CkptArgument,
     tensors: Annotated[
@@ -147,7 +148,7 @@ def _facts(report: "Report", verified: bool) -> Iterator[tuple[str, str]]:
     yield "step", "" if report.step is None else f"{report.step:,}"
     yield from ((name.replace("_", " "), f"{loss:.4f}") for name, loss in report.losses.items())
     yield from _training_facts(report.training) if report.training else ()
-    yield "optimizer", report.optimizer or "none"
+    yield "optimizer state", report.optimizer or "none"
     yield "other entries", ", ".join(report.entries)
     yield "verified", "no bad checksum, NaN or Inf" if verified and not report.damaged else ""
 
@@ -185,7 +186,7 @@ def _print_tensors(tensors: list[dict[str, Any]]) -> None:
     print_columns(rows)
 
 
-@commands.command(epilog="Example: slm convert runs/quickstart model.gguf --dtype q8_0")
+@commands.command(cls=Command, epilog="Example: slm convert runs/quickstart model.gguf --dtype q8_0")
 def convert(
     ckpt: CkptArgument,
     dst: Annotated[
@@ -198,15 +199,20 @@ def convert(
     to: Annotated[
         Literal["slm", "smolgpt", "cyberslm", "minigpt", "hf", "gguf", "ollama", "peft"] | None,
         typer.Option(
-            "--to", case_sensitive=False, help="The program to write for. By default, DST's ending decides."
+            "--to",
+            metavar="FORMAT",
+            case_sensitive=False,
+            help="hf, gguf, ollama, peft or slm; or smolgpt, cyberslm or minigpt, for those models' original "
+            "scripts. By default, DST's ending decides.",
         ),
     ] = None,
     dtype: Annotated[
         Literal["fp32", "bf16", "fp16", "q8_0"] | None,
         typer.Option(
             "--dtype",
+            metavar="TYPE",
             case_sensitive=False,
-            help="The weights' type, if not the stored one. q8_0 is for GGUF.",
+            help="fp32, bf16, fp16 or, for GGUF, q8_0. By default the weights keep their type.",
         ),
     ] = None,
     base: Base = None,

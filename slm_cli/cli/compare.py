@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from slm_cli.cli.help import Command
 from slm_cli.cli.options import Json
 from slm_cli.cli.output import notice, print_columns, print_json
 from slm_cli.errors import UsageError
@@ -23,7 +24,7 @@ commands = typer.Typer()
 _MOST_SETTING_COLUMNS = 4  # more get a table of their own
 
 
-@commands.command(epilog="Example: slm compare runs/* --plot losses.png")
+@commands.command(cls=Command, epilog="Example: slm compare runs/* --plot losses.png")
 def compare(
     names: Annotated[
         list[str], typer.Argument(metavar="RUN", help="Run folders, or a folder that holds them.")
@@ -34,7 +35,11 @@ def compare(
     ] = None,
     x_axis: Annotated[
         Literal["tokens", "steps", "time"] | None,
-        typer.Option("--x-axis", help="What --plot draws the loss against. [default: tokens]"),
+        typer.Option(
+            "--x-axis",
+            metavar="UNIT",
+            help="What --plot draws the loss against: tokens, steps or time. [default: tokens]",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from slm_cli.cli.help import Command
 from slm_cli.cli.options import Encoding, Json, TextField, TokenizerName
 from slm_cli.cli.output import notice, print_json, printable, progress_bar
 from slm_cli.errors import SlmError, UsageError
@@ -33,7 +34,7 @@ Src = Annotated[
 ]
 
 
-@commands.command(epilog="Example: slm prepare corpus/ --tokenizer gpt2 --out tokens")
+@commands.command(cls=Command, epilog="Example: slm prepare corpus/ --tokenizer gpt2 --out tokens")
 def prepare(
     src: Src,
     out: Annotated[
@@ -93,7 +94,9 @@ def prepare(
     )
 
 
-@commands.command(epilog="Example: slm train-tokenizer corpus/ --vocab-size 8k --out tokenizer.model")
+@commands.command(
+    cls=Command, epilog="Example: slm train-tokenizer corpus/ --vocab-size 8k --out tokenizer.model"
+)
 def train_tokenizer(
     src: Src,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The file for the vocabulary.")] = Path(

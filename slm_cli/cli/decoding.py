@@ -75,17 +75,25 @@ def model_options(
     tokenizer: TokenizerName = None,
     assignments: ModelSettings = None,
     quantize: Annotated[
-        Quantization | None, typer.Option(help="8-bit weights: faster on a CPU, and slightly less exact.")
+        Quantization | None,
+        typer.Option(metavar="int8", help="8-bit weights: faster on a CPU, and slightly less exact."),
     ] = None,
     backend: Annotated[
-        BackendName, typer.Option(help="What runs the model. auto takes the fastest that can.")
+        BackendName,
+        typer.Option(
+            metavar="NAME",
+            help="What runs the model: cpu, triton, cuda-graph or torch. auto takes the fastest that can.",
+        ),
     ] = "auto",
     device: Device = "auto",
     threads: Annotated[
         int | None, typer.Option(metavar="N", help="CPU threads. All usable cores by default.")
     ] = None,
     draft: Annotated[
-        Drafting, typer.Option(help="Guess repeated text ahead, on a CPU. It never changes the output.")
+        Drafting,
+        typer.Option(
+            metavar="auto|off", help="Guess repeated text ahead, on a CPU. It never changes the output."
+        ),
     ] = "auto",
 ) -> Loader:
     return Loader(

@@ -1,5 +1,6 @@
 """slm eval."""
 
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ import typer
 
 from slm_cli.cli import decoding as shared
 from slm_cli.cli.data import Exclude, count_option
+from slm_cli.cli.help import Command
 from slm_cli.cli.options import Encoding, Json, TextField
 from slm_cli.cli.output import print_json, print_table, progress_bar
 from slm_cli.decode.settings import Sampling, SamplingOptions
@@ -16,8 +18,14 @@ from slm_cli.progress import Progress
 
 commands = typer.Typer()
 
+_LABELS = {
+    "top1_accuracy": "top-1 accuracy",
+    "top5_accuracy": "top-5 accuracy",
+    "accuracy_norm": "accuracy, by length",
+}
 
-@commands.command("eval", epilog="Example: slm eval --ckpt runs/quickstart")
+
+@commands.command("eval", cls=Command, epilog="Example: slm eval --ckpt runs/quickstart")
 @shared.with_options(
     load=shared.model_options, variables=shared.template_options, constraint=shared.constraint_options
 )
@@ -108,7 +116,8 @@ def evaluate(
             f"{miss['place']}\n  prompt:   {miss['prompt']}\n  expected: {miss['expected']}\n"
             f"  answer:   {miss['answer']}{cut}\n\n"
         )
-    print_table((name.replace("_", " "), _shown(name, scores)) for name in scores if "_stderr" not in name)
+    names = [name for name, value in scores.items() if "_stderr" not in name and value is not False]
+    print_table((_LABELS.get(name, name.replace("_", " ")), _shown(name, scores)) for name in names)
 
 
 def _score_answers(
@@ -130,10 +139,20 @@ def _score_answers(
     return scores | {"misses": misses}
 
 
+def wilson_interval(share: float, trials: float, z: float = 1.96) -> tuple[float, float]:
+    """Wilson's score interval. Unlike the standard error, it keeps a width when all or none were right."""
+    prior = z**2 / trials
+    centre = (share + prior / 2) / (1 + prior)
+    radius = z * math.sqrt((share * (1 - share) + prior / 4) / trials) / (1 + prior)
+    return max(0.0, centre - radius), min(1.0, centre + radius)
+
+
 def _shown(name: str, scores: dict[str, float]) -> str:
     value = scores[name]
     if f"{name}_stderr" in scores:
-        return f"{value:.2%} ± {scores[f'{name}_stderr']:.2%}"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
+        trials = next(scores[count] for count in ("rows", "questions", "tokens") if count in scores)
+        low, high = wilson_interval(value, trials)
+        return f"{value:.1%} (95% interval {low:.1%} to {high:.1%})"
+    if value is True:
+        return "yes"
     return f"{value:,}" if isinstance(value, int) else f"{value:,.4f}"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from slm_cli.cli import decoding as shared
+from slm_cli.cli.help import Command
 from slm_cli.cli.options import Encoding, Json
 from slm_cli.cli.output import notice
 from slm_cli.decode.settings import SamplingOptions
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 
-@commands.command(epilog='Example: slm generate --ckpt runs/quickstart --prompt "def " --top-p 0.9')
+@commands.command(
+    cls=Command, epilog='Example: slm generate --ckpt runs/quickstart --prompt "def " --top-p 0.9'
+)
 @shared.with_options(
     load=shared.model_options, constraint=shared.constraint_options, options=shared.sampling_options
 )
@@ -29,7 +32,8 @@ def generate(
     load: shared.Loader,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
     prompts_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help='JSONL with "prompt", or one prompt per line.')
+        Path | None,
+        typer.Option(metavar="FILE", help='One prompt on each line, or rows with a "prompt", as a batch.'),
     ] = None,
     encoding: Encoding = "utf-8",
     compile: shared.Compile = False,

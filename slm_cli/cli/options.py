@@ -48,7 +48,10 @@ def parse_assignments(assignments: Iterable[str] | None) -> list[tuple[str, str,
         name, equals, value = assignment.partition("=")
         section, dot, key = name.strip().partition(".")
         if not (equals and dot):
-            raise UsageError(f"--set {assignment}: write it as section.key=value, such as model.n_head=8.")
+            raise UsageError(
+                f"--set {assignment}: write it as section.key=value, "
+                "such as train.lr=0.003 or model.n_layer=4."
+            )
         parsed.append((section, key, value.strip()))
     return parsed
 

@@ -63,7 +63,9 @@ def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), right
         table.add_row(*map(printable, row))
     for index, column in enumerate(table.columns):
         column.overflow, column.justify = "fold", "right" if index in right else "left"
-    console(stderr=False).print(table)
+    with console(stderr=False).capture() as drawn:
+        console(stderr=False).print(table)
+    print(*map(str.rstrip, drawn.get().splitlines()), sep="\n", flush=True)  # rich pads the last column too
 
 
 def print_columns(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> None:

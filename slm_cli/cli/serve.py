@@ -11,13 +11,14 @@ from urllib.parse import urlsplit
 import typer
 
 from slm_cli.cli import decoding as shared
+from slm_cli.cli.help import Command
 from slm_cli.cli.output import notice
 from slm_cli.errors import UsageError
 
 commands = typer.Typer()
 
 
-@commands.command(epilog="Example: slm serve --ckpt HuggingFaceTB/SmolLM2-135M-Instruct")
+@commands.command(cls=Command, epilog="Example: slm serve --ckpt HuggingFaceTB/SmolLM2-135M-Instruct")
 @shared.with_options(load=shared.model_options)
 def serve(
     *,
@@ -33,7 +34,8 @@ def serve(
         int, typer.Option(metavar="N", min=0, max=65535, help="The port to listen on; 0 takes any free one.")
     ] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(metavar="KEY", help="The key that clients must send. [default: SLM_API_KEY]")
+        str | None,
+        typer.Option(metavar="KEY", help="The key that clients must send. [default: $SLM_API_KEY]"),
     ] = None,
     allow_host: Annotated[
         list[str] | None,

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from slm_cli.cli.data import Exclude
+from slm_cli.cli.help import Command
 from slm_cli.cli.options import Base, Device, TokenizerName, parse_assignments
 from slm_cli.cli.output import notice, printable, progress_bar, show_notices
 from slm_cli.errors import SlmError, UsageError, suggest
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 
-@commands.command(epilog="Example: slm train auto --data book.txt --minutes 5")
+@commands.command(cls=Command, epilog="Example: slm train auto --data book.txt --minutes 5")
 def train(
     recipe: Annotated[
         str,
@@ -44,7 +45,7 @@ def train(
     exclude: Exclude = None,
     minutes: Annotated[
         str | None,
-        typer.Option(metavar="M", help="Train for as many steps as let the whole command take this long."),
+        typer.Option(metavar="M", help="The budget in minutes, for the whole command."),
     ] = None,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="Where to keep the run. [default: runs/RECIPE]")
@@ -67,7 +68,9 @@ def train(
         str | None, typer.Option(metavar="NAME", help="The field or column that holds the text.")
     ] = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="The encoding of text files.")] = None,
-    nproc: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Processes, one for each GPU.")] = 1,
+    nproc: Annotated[
+        int, typer.Option(min=1, max=256, metavar="N", help="How many processes train, one for each GPU.")
+    ] = 1,
     device: Device = "auto",
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the settings, memory and time, and do not train.")
@@ -110,10 +113,10 @@ def train(
         sys.exit(128 + (stop_signal or signal.SIGTERM))
 
 
-@commands.command(epilog="Example: slm init tiny && slm train tiny.toml --data book.txt")
+@commands.command(cls=Command, epilog="Example: slm init tiny && slm train tiny.toml --data book.txt")
 def init(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="The recipe to copy. Leave it out to list them.")
+        str | None, typer.Argument(metavar="NAME", help="The recipe to copy. Leave it out to list them.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where to write. [default: NAME.toml]")

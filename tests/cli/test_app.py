@@ -1,5 +1,6 @@
 import errno
 import io
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,33 @@ COMMANDS = sorted(typer.main.get_command(app).commands)
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_help_has_an_example(slm, command):
     assert f"slm {command}" in slm(command, "--help").out.partition("Example")[2]
+
+
+@pytest.mark.parametrize("command", [*COMMANDS, "cache clear"])
+def test_help_has_every_option_and_no_python_notation(slm, command):
+    shown = slm(*command.split(), "--help").out
+    assert not re.search(r"<\w|\[\[|\{[A-Z]|x[<>]=", shown)
+    found = typer.main.get_command(app)
+    for word in command.split():
+        found = found.commands[word]
+    for param in found.params:
+        name = param.opts[0] if param.opts[0].startswith("--") else param.metavar
+        assert f"\n  {name} " in shown
+
+
+def test_help_puts_a_commands_own_options_first(slm):
+    shown = slm("generate", "--help").out
+    places = [shown.index(f"  {name} ") for name in ("--ckpt", "--prompt", "--temperature", "--base")]
+    assert places == sorted(places)
+    assert slm("init", "--help").out.startswith("Usage: slm init [OPTIONS] [NAME]\n")
+    assert slm("compare", "--help").out.startswith("Usage: slm compare [OPTIONS] RUN...\n")
+
+
+def test_a_model_given_without_ckpt_gets_the_right_command(slm):
+    assert "slm eval --ckpt runs/a" in slm("eval", "runs/a", status=2).err
+    assert "slm generate --ckpt runs/a" in slm("generate", "runs/a", "--prompt", "x", status=2).err
+    assert "No such option" in slm("generate", "--cpkt", "runs/a", status=2).err
+    assert "Usage:" in slm("generate", "runs/a", "--help").out
 
 
 def test_the_list_of_commands_cuts_off_no_description(slm, monkeypatch):

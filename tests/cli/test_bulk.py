@@ -110,7 +110,11 @@ def test_answers_are_scored_and_misses_listed(slm, model, tmp_path):
     misses = json.loads(slm(*command, "--json", "--misses").out)["misses"]
     assert [(miss["place"][-6:], miss["was_cut"]) for miss in misses] == [("line 5", False), ("line 6", True)]
     listed = slm(*command, "--misses")
-    assert "answer:   paris" in listed.out and "66.67%" in listed.out and "Leaving out 1" in listed.err
+    assert (
+        "answer:   paris" in listed.out
+        and "66.7% (95% interval 30.0% to 90.3%)" in listed.out
+        and "Leaving out 1" in listed.err
+    )
     write_rows(path, {"prompt": "a"})
     assert "line 1: there is no reply" in slm(*command, status=1).err
     assert "need --answers" in slm("eval", "--ckpt=x", "--misses", status=2).err

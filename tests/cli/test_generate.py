@@ -10,6 +10,7 @@ import pytest
 
 import slm_cli
 from slm_cli.checkpoint.native import save_native
+from slm_cli.cli.evaluate import wilson_interval
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.decode.fakes import fake_engine, scripted
 from tests.models import random_weights, small_config
@@ -191,10 +192,16 @@ def test_eval_prints_json_or_a_table(slm, ckpt, tmp_path):
     assert (scores["tokens"], scores["context"]) == (299, 64)
     [scores] = rows(slm("eval", "--ckpt", ckpt, "--choices", tmp_path / "q.jsonl", "--json"))
     assert scores["accuracy"] == scores["accuracy_norm"]
-    assert (
-        f"{scores['accuracy']:.2%} ± 0.00%"
-        in slm("eval", "--ckpt", ckpt, "--choices", tmp_path / "q.jsonl").out
-    )
+    shown = {0: "0.0% (95% interval 0.0% to 65.8%)\n", 1: "100.0% (95% interval 34.2% to 100.0%)\n"}
+    assert shown[scores["accuracy"]] in slm("eval", "--ckpt", ckpt, "--choices", tmp_path / "q.jsonl").out
+
+
+@pytest.mark.parametrize(("right", "trials"), [(20, 20), (0, 20), (1, 2), (1, 1), (81, 263), (2007, 7967)])
+def test_the_interval_ends_where_a_score_test_just_rejects(right, trials):
+    low, high = wilson_interval(right / trials, trials)
+    assert 0 <= low <= right / trials + 1e-12 and right / trials - 1e-12 <= high <= 1 and low < high
+    for end in (low, high):
+        assert (right / trials - end) ** 2 == pytest.approx(1.96**2 * end * (1 - end) / trials, abs=1e-12)
 
 
 def test_the_python_api(ckpt):
