@@ -16,6 +16,11 @@ def parse_count(value: object) -> int:
     return int(number)
 
 
+def counted(count: int, noun: str) -> str:
+    """1 step, or 2,000 steps."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def short_count(count: float) -> str:
     """98511616 as 98.5M."""
     for suffix in "TBMK":

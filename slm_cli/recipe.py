@@ -25,6 +25,7 @@ from slm_cli.settings import (
     Range,
     parse_section,
 )
+from slm_cli.shell import quote
 
 MAX_RECIPE_BYTES = 16 << 20
 BUDGETS = ("steps", "tokens", "epochs", "minutes")
@@ -43,6 +44,12 @@ _CHOSEN_IF_UNSET = (
 )  # fmt: skip
 _NOTE_KEYS = {"version", "recipe", "folder", "budget", "starting_model", "dataset_commits", "chosen"}
 _PATH_LISTS = ("source", "exclude")  # keys of [data] that take one text or a list of them
+_NANOGPT_NAMES = {
+    "max_iters": "steps", "max_steps": "steps", "learning_rate": "lr", "warmup_iters": "warmup_steps",
+    "min_lr": "final_lr_fraction", "eval_iters": "eval_tokens", "eval_interval": "eval_every",
+    "log_interval": "log_every", "out_dir": "out", "dtype": "precision", "batch_size": "batch_tokens",
+    "gradient_accumulation_steps": "batch_tokens",
+}  # fmt: skip
 
 log = logging.getLogger(__name__)
 
@@ -150,8 +157,8 @@ class Recipe:
         """The model, for a vocabulary of `vocab_size` or else of the size that the recipe implies."""
         if self.preset is None:
             raise ConfigError(
-                f'Recipe {self.name} names no model. Add preset = "smolgpt" under [model], '
-                "or train from a checkpoint with --init-from."
+                f"Recipe {self.name} names no model. Give the one to start from with --init-from, "
+                'or add preset = "smolgpt" under [model].'
             )
         if self.preset == AUTO_PRESET:
             raise ConfigError(
@@ -188,7 +195,16 @@ def load_recipe(name: str, assignments: Iterable[Assignment] = ()) -> Recipe:
     path = find_recipe(name) or user_path(name)
     if not path.is_file():
         raise SlmError(f"No recipe {name}: not a file, nor a shipped one. {suggest(name, shipped_recipes())}")
-    return build_recipe(name, read_tables(path), assignments)
+    try:
+        tables = read_tables(path)
+    except ConfigError:
+        if path.suffix.lower() == ".toml":
+            raise
+        raise ConfigError(
+            f"{name} is not a recipe, which is a TOML file. "
+            f"To train on it: slm train auto --data {quote(name)}"
+        ) from None
+    return build_recipe(name, tables, assignments)
 
 
 def read_tables(path: Path) -> Tables:
@@ -234,8 +250,7 @@ def _build(name: str, tables: Tables, assignments: list[Assignment]) -> Recipe:
             del table[key]
     if "vocab_size" in model:
         raise ConfigError("model.vocab_size follows the tokenizer. Set tokenizer.vocab_size instead.")
-    for key in model.keys() - (known := {"preset", *(setting.name for setting in fields(ModelConfig))}):
-        raise ConfigError(f"Unknown setting model.{key}. {suggest(key, known)}")
+    _check_keys(tables)
     recipe = Recipe(
         name,
         preset=None if preset_name is None else str(preset_name).lower(),
@@ -245,6 +260,19 @@ def _build(name: str, tables: Tables, assignments: list[Assignment]) -> Recipe:
     )
     _check(recipe)
     return recipe
+
+
+def _check_keys(tables: Tables) -> None:
+    known = {
+        name: {key.name for key in fields(kind)} for name, kind in {"model": ModelConfig, **SECTIONS}.items()
+    }
+    known["model"] = known["model"] - {"vocab_size"} | {"preset"}
+    for section, table in tables.items():
+        for key in sorted(table.keys() - known[section]):
+            ours = _NANOGPT_NAMES.get(key, key)
+            meant = [f"{other}.{ours}" for other, keys in known.items() if ours in keys]
+            hint = f"Did you mean {meant[0]}?" if meant else suggest(key, known[section])
+            raise ConfigError(f"Unknown setting {section}.{key}. {hint}")
 
 
 def has_notes(tables: Tables) -> bool:

@@ -99,3 +99,22 @@ def test_a_vocabulary_from_the_command_line_replaces_the_recipes():
     assert load_recipe("tiny", [("tokenizer", "vocab_size", "500")]).model_config().vocab_size == 500
     assert load_recipe("quickstart", [("tokenizer", "path", "bytes")]).model_config().vocab_size == 257
     assert load_recipe("quickstart", [("tokenizer", "kind", "sentencepiece")]).tokenizer.vocab_size < 32_000
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("train.max_iters", "train.steps"),
+        ("train.learning_rate", "train.lr"),
+        ("train.n_layer", "model.n_layer"),
+    ],
+)
+def test_a_name_from_nanogpt_or_another_section_leads_to_ours(typed, meant):
+    with pytest.raises(SlmError, match=f"Unknown setting {typed}. Did you mean {meant}"):
+        load_recipe("tiny", [(*typed.split("."), "1")])
+
+
+def test_a_text_in_place_of_a_recipe_leads_to_the_command_that_trains_on_it(tmp_path):
+    (tmp_path / "book.txt").write_text("Call me Ishmael.")
+    with pytest.raises(SlmError, match="slm train auto --data"):
+        load_recipe(str(tmp_path / "book.txt"))

@@ -47,8 +47,8 @@ class Model:
         config, step = self.config, self.info.get("step")
         return (
             f"<Model {self.ckpt}{f' at step {step:,}' if step else ''}: "
-            f"{short_count(count_parameters(config))} parameters, {config.n_layer} layers of width "
-            f"{config.n_embd}, context {config.block_size:,}, vocabulary {self.tokenizer.size:,}>"
+            f"{short_count(count_parameters(config))} parameters, {config.shape_in_words}, "
+            f"context {config.block_size:,}, vocabulary {self.tokenizer.size:,}>"
         )
 
     def sampling(self, **options: Unpack[SamplingOptions]) -> Sampling:

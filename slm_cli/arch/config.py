@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any, Literal
 
+from slm_cli.numbers import counted
 from slm_cli.settings import ConfigError, Count, Natural, Positive, ProperFraction, Range, parse_section
 
 MAX_LAYERS = 10_000
@@ -127,6 +128,10 @@ class ModelConfig:
                 raise ConfigError("model.rope_slow_turns must be below model.rope_fast_turns.")
             if self.rope_theta <= 1:
                 raise ConfigError(f"model.rope_scaling = {self.rope_scaling} needs model.rope_theta above 1.")
+
+    @property
+    def shape_in_words(self) -> str:
+        return f"{counted(self.n_layer, 'layer')} of width {self.n_embd}"
 
     @property
     def rotated_dim(self) -> int:

@@ -31,7 +31,7 @@ from slm_cli.data.sources import hash_files
 from slm_cli.data.streams import Position, Size
 from slm_cli.errors import SlmError
 from slm_cli.files import atomic
-from slm_cli.numbers import short_count
+from slm_cli.numbers import counted, short_count
 from slm_cli.text.tokenizer import Ids, Tokenizer
 from slm_cli.text.vocabularies import restore_tokenizer
 
@@ -166,7 +166,7 @@ class Corpus:
         text = f"{short_count(len(self))} tokens"
         if count := self.counts.get("documents"):
             unit = "conversation" if self.is_chat else "line" if self.has_sequences else "document"
-            text += f" in {count:,} {unit}{'s' * (count != 1)}"
+            text += f" in {counted(count, unit)}"
         wordings = {**REMARKS, "unknown": "{:,} unknown to the vocabulary"}
         remarks = [words.format(self.counts[key]) for key, words in wordings.items() if self.counts.get(key)]
         remarks += describe_left_out(self.left_out)

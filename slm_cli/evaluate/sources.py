@@ -33,6 +33,8 @@ def evaluate_sources(
         corpus = prepared.held_out or prepared
         split = "validation" if prepared.held_out else source.split
         part = "" if split == "train" else f"the {split} files of "
+        if max_tokens and len(corpus) > max_tokens:
+            part = f"the first {max_tokens:,} tokens of {part}"
         logger.info(f"Scoring {part}{source}: {corpus.summary}.")
         if set(content_digests(source, corpus)) & set(info.get("trained_on", ())):
             is_trained_on = True
@@ -59,7 +61,7 @@ def evaluate_held_out(
     if not provenance["digest"].startswith(info.get("identity", {}).get("data", "-")):
         raise _not_a_run(ckpt)
     corpora = held_out_corpora(folder, provenance, engine.tokenizer, progress)
-    logger.info(f"Scoring the {sum(map(len, corpora)):,} tokens that {folder} held out.")
+    logger.info(f"Scoring the {sum(map(len, corpora)):,} tokens that the run held out.")
     context = provenance["block_size"] if context is None else context
     repeat_bos = "window_bos" in provenance["decisions"]
     return evaluate_text(engine, corpora, context, max_tokens, progress, repeat_bos=repeat_bos)

@@ -59,6 +59,6 @@ def answer(
     sampling = Sampling(temperature=0, max_new_tokens=max_new_tokens)
     completions: list[Completion] = []
     for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
-        progress("Asking the starting model", start, len(prompts))
+        progress("Recording the starting model's answers", start, len(prompts))
         completions += engine.generate(prompts[start : start + _PROMPTS_AT_ONCE], sampling)
     return completions

@@ -107,7 +107,7 @@ def choose_model(recipe: Recipe, sources: Sequence[Source], tokens_in_time: Budg
     share = min(1.0, _HEADROOM * tokens / data_tokens) if math.isfinite(data_tokens) else 1.0
     amount = short_bytes(data_bytes) if math.isfinite(data_bytes) else "a stream"
     reason = (
-        f"{config.n_layer} × {config.n_embd} can train on about {short_count(tokens)} tokens here, "
+        f"A model with {config.shape_in_words} can train on about {short_count(tokens)} tokens here, "
         f"and {limit}. Its vocabulary and context follow its width and {amount} of text."
     )
     if share < 1:

@@ -109,7 +109,7 @@ def cautions(groups: Sequence[Group]) -> list[str]:
         notes.append("The vocabularies differ, so compare bits per byte, and not the loss.")
     if not all(group.has_one_sample for group in groups):
         notes.append(
-            "The runs were scored on different samples of their data, so a gap of under a tenth may be "
+            "The runs were scored on different samples of their data, so a gap of under 10% may be "
             "chance. To be sure, score each on one unseen file: slm eval --ckpt RUN --data FILE"
         )
     if seen := [str(run.path) for group in groups for run in group.runs if not run.is_held_out]:

@@ -101,7 +101,8 @@ def refuse_changes(
             ]
             changes += [f"data: {cause}" for cause in causes]
         else:
-            changes.append(f"{key}: {_show(before[key])} before, {_show(value)} now")
+            old = chosen.get(key, before[key]) if before[key] in (None, "auto") else before[key]
+            changes.append(f"{key}: {_show(old)} before, {_show(value)} now")
     if changes:
         raise different_run(recipe, changes)
 
@@ -133,4 +134,6 @@ def different_run(recipe: Recipe, changes: list[str]) -> SlmError:
 
 
 def _show(value: object) -> str:
+    if isinstance(value, float):
+        return repr(float(f"{value:.8g}"))
     return "unset" if value is None else str(value)

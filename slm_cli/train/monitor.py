@@ -1,7 +1,9 @@
 """Follows a run for whoever shows it: a terminal, a notebook or a log."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from statistics import median
 
 from slm_cli.numbers import short_count, short_duration
 from slm_cli.train.callback import Callback, RunEstimate
@@ -10,6 +12,7 @@ from slm_cli.train.metrics import Row
 from slm_cli.train.summary import describe, loss_name
 
 _SECONDS_PER_LINE = 2.0
+_ROWS_FOR_ETA = 15  # their median speed leaves out compiling, and a moment's load on the machine
 
 
 class Monitor(Callback):
@@ -24,7 +27,7 @@ class Monitor(Callback):
         self.rows: list[Row] = []
         self.step = self.steps = 0
         self.sample = ""
-        self._last_training_row: Row | None = None
+        self._recent_rows: deque[Row] = deque(maxlen=_ROWS_FOR_ETA)  # of training, since this start
         self._line_due = 0.0
         self._curve: list[str] = []
         self._curve_key: tuple[int, int, int] | None = None
@@ -52,20 +55,21 @@ class Monitor(Callback):
         if "val_loss" in row:
             self._write(self._validation_line(row))
             return
-        self._last_training_row = row
+        self._recent_rows.append(row)
         if not self._is_live and (time.monotonic() >= self._line_due or self.step == self.steps):
             self._line_due = time.monotonic() + _SECONDS_PER_LINE
             self._write(self.status())
 
     def status(self, width: int = 200) -> str:
         """The step, the loss and the speed. What does not fit in `width` is left out, the speed first."""
-        row = self._last_training_row
-        if row is None:
+        rows = list(self._recent_rows)  # a copy, as the training thread may add one
+        if not rows:
             return f"{self._position()}  running for {short_duration(time.monotonic() - self._start_time)}"
-        tokens_per_s = max(row["tokens_per_s"], 0.1)
-        seconds_left = (self.steps - self.step) * self._estimate.hparams.batch_tokens / tokens_per_s
+        speeds = [max(row["tokens_per_s"], 0.1) for row in rows]
+        tokens_per_s = speeds[-1]
+        seconds_left = (self.steps - self.step) * self._estimate.hparams.batch_tokens / median(speeds)
         optional = [
-            f"loss {row['loss']:.4f}",
+            f"loss {rows[-1]['loss']:.4f}",
             f"{short_count(tokens_per_s)} tokens/s",
             f"MFU {tokens_per_s / self._estimate.peak_tokens_per_s:.0%}",
         ]

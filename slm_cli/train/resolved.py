@@ -154,7 +154,7 @@ def _describe_budget(plan: Plan) -> str:
 
 
 def _describe_model(config: ModelConfig) -> str:
-    return f"{config.n_layer} layers of width {config.n_embd}, {count_parameters(config):,} parameters"
+    return f"{config.shape_in_words}, {count_parameters(config):,} parameters"
 
 
 def _update(document: tomlkit.TOMLDocument, tables: Tables) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from slm_cli.arch.adapters import count_adapter_parameters
 from slm_cli.arch.tensors import count_parameters
 from slm_cli.arch.zoo import portability_note
-from slm_cli.numbers import short_bytes, short_count, short_duration
+from slm_cli.numbers import counted, short_bytes, short_count, short_duration
 from slm_cli.shell import quote
 from slm_cli.train.callback import BeforeAfter, RunEstimate, TrainResult
 
@@ -16,7 +16,7 @@ _QUOTED_CHARACTERS = 400
 
 def describe(run: RunEstimate) -> list[str]:
     config, hparams = run.config, run.hparams
-    budget = f"{hparams.steps:,} steps" if hparams.steps else "steps"
+    budget = counted(hparams.steps, "step") if hparams.steps else "steps"
     budget += f" of {hparams.batch_tokens:,} tokens"
     if hparams.steps:
         budget += f" = {short_count(hparams.steps * hparams.batch_tokens)} tokens"
@@ -24,7 +24,7 @@ def describe(run: RunEstimate) -> list[str]:
         budget += f", {run.epochs:,.{3 if run.epochs < 1 else 1}f} epochs"
     lines = {
         "Model": f"{run.model}, {count_parameters(config):,} parameters, "
-        f"{config.n_layer} × {config.n_embd}, context {config.block_size:,}",
+        f"{config.shape_in_words}, context {config.block_size:,}",
         "Tokenizer": f"{run.tokenizer}, {config.vocab_size:,} tokens",
         "Data": run.data,
         "Download": run.download,
@@ -33,7 +33,7 @@ def describe(run: RunEstimate) -> list[str]:
         "LoRA": _adapters(run),
         "Budget": budget,
         "Optimizer": f"{hparams.optimizer}, peak rate {hparams.lr:.2g}, "
-        f"{hparams.warmup_steps:,} warm-up steps, {hparams.schedule} decay"
+        f"{counted(hparams.warmup_steps, 'warm-up step')}, {hparams.schedule} decay"
         + ("; embeddings frozen" if hparams.freeze_embeddings else ""),
         "Regularise": f"weight decay {hparams.weight_decay:.2g}, "
         f"on embeddings {hparams.embedding_decay:.2g}; dropout {hparams.dropout:.2g}; "
