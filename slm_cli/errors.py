@@ -48,3 +48,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to go into one of our messages."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def listed(names: Iterable[object], most: int = 6) -> str:
+    """For a message: "a, b, c and 12 more"."""
+    items = [str(name) for name in names]
+    shown = ", ".join(items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"

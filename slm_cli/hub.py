@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, first_line
 from slm_cli.files import read_json, user_path
 
 log = logging.getLogger(__name__)
@@ -118,7 +118,7 @@ def explain(error: BaseException) -> str:
             f"the hub does not have it, or it is private (HTTP {status}). "
             "Check the name, or log in with `hf auth login`."
         )
-    cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
+    cause = f"HTTP {status}" if status else first_line(error)
     return f"the hub is out of reach ({cause}). Check the network."
 
 

@@ -31,6 +31,7 @@ MAX_RECIPE_BYTES = 16 << 20
 BUDGETS = ("steps", "tokens", "epochs", "minutes")
 AUTO_PRESET = "auto"
 DEFAULT_PIECES = 32_000
+BUILT_IN_TOKENIZERS = ("gpt2", "bytes")
 FREE_SETTINGS = (
     "log_every", "eval_every", "save_every", "save_minutes", "micro_batch", "precision", "compile",
     "activation_checkpointing",

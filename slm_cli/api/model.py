@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from slm_cli.evaluate.choices import ChoiceScores
     from slm_cli.evaluate.text import TextScores
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Model:
@@ -240,7 +240,7 @@ def _usable(defaults: Mapping[str, Any]) -> dict[str, Any]:
         try:
             usable[name] = getattr(Sampling(**{name: value}), name)
         except (UsageError, TypeError) as error:
-            logger.warning(f"Not using the {name} of the model's generation_config.json: {error}")
+            log.warning(f"Not using the {name} of the model's generation_config.json: {error}")
     return usable
 
 

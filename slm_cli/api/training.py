@@ -17,7 +17,6 @@ from slm_cli.errors import SlmError, UsageError
 from slm_cli.recipe import Assignment, Recipe
 from slm_cli.train.callback import BeforeAfter, Callback, RunEstimate, TrainResult
 from slm_cli.train.history import RunHistory, read_run
-from slm_cli.train.metrics import Row
 from slm_cli.train.ranks import read_ranks
 from slm_cli.train.recipe_file import open_recipe, option_assignments
 from slm_cli.train.summary import describe_ending, loss_name
@@ -34,11 +33,6 @@ class Run(RunHistory):
     """What the final weights wrote, if this call trained a model from scratch."""
     before_after: Sequence[BeforeAfter] = field(default=())
     """Answers before and after, if this call fine-tuned a model."""
-
-    @property
-    def metrics(self) -> list[Row]:
-        """The rows of metrics.jsonl."""
-        return self.rows
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)

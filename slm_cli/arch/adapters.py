@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.arch.tensors import TensorSpec, tensor_table
+from slm_cli.arch.tensors import MATRIX_ROLES, TensorSpec, tensor_table
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Lora:
 
 def adapted_matrices(config: ModelConfig) -> dict[str, TensorSpec]:
     """Every matrix inside the blocks. The embedding and the head have no adapters."""
-    return {name: spec for name, spec in tensor_table(config).items() if spec.role in ("matrix", "residual")}
+    return {name: spec for name, spec in tensor_table(config).items() if spec.role in MATRIX_ROLES}
 
 
 def factor_names(matrix: str) -> tuple[str, str]:

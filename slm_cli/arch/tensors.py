@@ -13,6 +13,8 @@ Role = Literal[
     "embedding", "normed_embedding", "ngram_table", "qkv_table", "matrix", "residual", "head", "gain", "bias"
 ]
 
+MATRIX_ROLES = ("matrix", "residual")
+"""The matrices inside the blocks."""
 TABLE_ROLES = ("ngram_table", "qkv_table")
 """These are only ever looked up, so their size costs memory but no arithmetic."""
 

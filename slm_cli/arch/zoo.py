@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from slm_cli.arch.config import ConfigError, ModelConfig, parse_settings
+from slm_cli.arch.config import ModelConfig, parse_settings
 from slm_cli.errors import suggest
+from slm_cli.settings import ConfigError
 
 # fmt: off
 PRESETS = {

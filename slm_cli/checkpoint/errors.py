@@ -1,6 +1,5 @@
 """Why a checkpoint does not open, or was not written."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from slm_cli.errors import SlmError
@@ -22,10 +21,3 @@ class NoTokenizer(SlmError):
 class ReadBackFailed(SlmError):
     def __init__(self, path: Path, what: str) -> None:
         super().__init__(f"{path.name} was not kept: {what} did not read back as written. Check the disk.")
-
-
-def listed(names: Iterable[object], most: int = 6) -> str:
-    """For a message: "a, b, c and 12 more"."""
-    items = [str(name) for name in names]
-    shown = ", ".join(items[:most])
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple, NoReturn
 
-from slm_cli.checkpoint.errors import DamagedCheckpoint, NoTokenizer, listed
+from slm_cli.checkpoint.errors import DamagedCheckpoint, NoTokenizer
 from slm_cli.checkpoint.export.tokenizer_json import scored_bpe
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, listed
 from slm_cli.text.pipeline import (
     GPT2_PATTERN,
     LLAMA3_PATTERN,

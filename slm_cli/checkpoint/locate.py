@@ -12,8 +12,8 @@ from slm_cli import hub
 from slm_cli.checkpoint.containers.raw import RawCheckpoint
 from slm_cli.checkpoint.containers.safetensors import read_safetensors
 from slm_cli.checkpoint.containers.torch_files import LEGACY_MAGIC, read_torch
-from slm_cli.checkpoint.errors import DamagedCheckpoint, listed
-from slm_cli.errors import SlmError, UsageError
+from slm_cli.checkpoint.errors import DamagedCheckpoint
+from slm_cli.errors import SlmError, UsageError, listed
 from slm_cli.files import read_json, user_path
 from slm_cli.hub import ModelFolder
 

@@ -22,16 +22,14 @@ from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.containers.arrays import LazyTensor, is_finite
 from slm_cli.checkpoint.containers.raw import RawCheckpoint, nested_dicts, without_wrappers
 from slm_cli.checkpoint.containers.safetensors import read_safetensors, write_safetensors
-from slm_cli.checkpoint.errors import DamagedCheckpoint, listed
+from slm_cli.checkpoint.errors import DamagedCheckpoint
 from slm_cli.checkpoint.families.base import NATIVE, Tensors
 from slm_cli.checkpoint.weights import Checkpoint, check_tensors
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, listed
 from slm_cli.files import atomic
 from slm_cli.settings import ConfigError
 from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.text.vocabularies import restore_tokenizer
-
-__all__ = ["Checkpoint", "DamagedCheckpoint", "load_native", "save_native"]
 
 VERSION = 3
 ADAPTER = "adapter"  # the entry of `info` that marks such a save
@@ -72,8 +70,9 @@ def load_native(path: Path) -> Checkpoint:
 def describe(
     config: ModelConfig, tokenizer: Tokenizer | None, step: int | None, info: Mapping[str, Any] | None
 ) -> dict[str, Any]:
+    whole_model_version = 1 if config.fits_version_1 else 2
     return {
-        "version": VERSION if ADAPTER in (info or {}) else 1 if config.fits_version_1 else 2,
+        "version": VERSION if ADAPTER in (info or {}) else whole_model_version,
         "config": config.to_stored(),
         "tokenizer": tokenizer.describe() if tokenizer else None,
         "step": step,

@@ -21,8 +21,6 @@ from slm_cli.errors import SlmError, UsageError
 from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.text.vocabularies import folder_tokenizer, load_tokenizer
 
-__all__ = ["Checkpoint", "open_checkpoint", "open_tokenizer"]
-
 
 def open_checkpoint(
     ckpt: str | Path,
@@ -158,8 +156,9 @@ def _identify_foreign(location: Location, raw: RawCheckpoint, given: Settings) -
     if config.tied:
         tensors = without_tied_head(location.name, family.layout, tensors, raw)
     step, losses = training_progress(raw, location)
-    is_transformers = "model_type" in stored.theirs
-    generation_config = location.folder.read_json("generation_config.json") if is_transformers else {}
+    generation_config = (
+        location.folder.read_json("generation_config.json") if stored.is_from_transformers else {}
+    )
     return Checkpoint(
         location.name,
         family,

@@ -24,7 +24,6 @@ from slm_cli.checkpoint.containers.raw import (
     strip_wrappers,
     wrapper_prefixes,
 )
-from slm_cli.checkpoint.errors import listed
 from slm_cli.checkpoint.families import FAMILIES, TRANSFORMERS_FAMILIES, Family
 from slm_cli.checkpoint.locate import Location, locate
 from slm_cli.checkpoint.native import (
@@ -39,7 +38,7 @@ from slm_cli.checkpoint.open import config_without_weights, identify, training_p
 from slm_cli.checkpoint.recognise import is_buffer, match_family
 from slm_cli.checkpoint.training import describe_training
 from slm_cli.checkpoint.weights import Checkpoint
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, listed
 from slm_cli.numbers import short_bytes
 from slm_cli.settings import ConfigError
 

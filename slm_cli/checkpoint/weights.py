@@ -9,7 +9,7 @@ import numpy as np
 
 from slm_cli.arch.attention import attention_scale
 from slm_cli.arch.config import ModelConfig
-from slm_cli.arch.tensors import TensorSpec, count_parameters, tensor_table
+from slm_cli.arch.tensors import MATRIX_ROLES, TensorSpec, count_parameters, tensor_table
 from slm_cli.checkpoint.containers.arrays import (
     FLOATS,
     LazyTensor,
@@ -19,9 +19,9 @@ from slm_cli.checkpoint.containers.arrays import (
     is_float,
     release,
 )
-from slm_cli.checkpoint.errors import NoTokenizer, listed
+from slm_cli.checkpoint.errors import NoTokenizer
 from slm_cli.checkpoint.families.base import Family, Layout, Tensors, TheirConfig
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, listed
 from slm_cli.numbers import short_count
 from slm_cli.text.tokenizer import Tokenizer
 
@@ -101,7 +101,7 @@ def _parts(layout: Layout, config: ModelConfig, ours: str, spec: TensorSpec) -> 
     row_counts = spec.parts if len(names) > 1 else spec.shape[:1]
     if len(names) != len(row_counts):
         return []
-    transposed = layout.transposed and spec.role in ("matrix", "residual")
+    transposed = layout.transposed and spec.role in MATRIX_ROLES
     includes_offset = layout.gains_include_offset and config.norm_offset and spec.role == "gain"
     parts, start = [], 0
     for index, (name, rows) in enumerate(zip(names, row_counts, strict=True)):

@@ -13,7 +13,7 @@ from typing import BinaryIO, TypeVar, cast
 
 import numpy as np
 
-from slm_cli.data.corpus import ENDS, FIRSTS, TARGETS, TOKENS, id_type
+from slm_cli.data.corpus import ENDS, FIRSTS, TARGETS, TOKENS, Framing, id_type
 from slm_cli.data.documents import Document, Reader
 from slm_cli.data.examples import Example
 from slm_cli.data.rows import MAX_ROW_CHARS
@@ -94,9 +94,7 @@ class ArrayWriter:
     def _write_text(self, documents: Iterable[Document]) -> bool:
         """One run of ids: the start of a document, then the documents with separators between them."""
         tokenizer, counts, dtype = self.tokenizer, self.reader.counts, id_type(self.tokenizer)
-        start, separator = tokenizer.document_start, tokenizer.document_separator
-        if self.reader.source.version == 1:
-            start, separator = (), _end_token(tokenizer)
+        start, separator = Framing.of(tokenizer, self.reader.source.version)
 
         def encode(job: Job) -> tuple[Ids, int]:
             """The job's ids, with a separator before each document, and how many documents start in it."""
@@ -163,14 +161,11 @@ class ArrayWriter:
             self.progress("Tokenising", self.reader.position, self.reader.source.size)
 
 
-def _end_token(tokenizer: Tokenizer) -> tuple[int, ...]:
-    return () if tokenizer.eos_id is None else (tokenizer.eos_id,)
-
-
 def _separated(tokenizer: Tokenizer, texts: list[str], separator: tuple[int, ...]) -> list[Ids]:
     """The ids of several short documents, in parts, with `separator` before each document."""
     separator_ids = np.array(separator, np.int32)
-    if separator == _end_token(tokenizer):  # some libraries then encode all of them in one call
+    end_token = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
+    if separator == end_token:  # some libraries then encode all of them in one call
         return [separator_ids, tokenizer.encode_joined(texts)]
     return [part for ids in tokenizer.encode_each(texts) for part in (separator_ids, ids)]
 

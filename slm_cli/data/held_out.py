@@ -14,7 +14,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from slm_cli.data.corpus import Corpus
-from slm_cli.data.passages import Chunker, Hashes, Int64s, Passages
+from slm_cli.data.passages import Chunker, Hashes, Passages
+from slm_cli.data.windows import Int64s
 
 _SHORT_PASSAGE, _LONG_PASSAGE = 128, 4096  # tokens
 _MAX_REPEATED_SHARE = 0.5

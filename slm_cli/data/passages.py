@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slm_cli.data.corpus import BLOCK_TOKENS, Corpus
+from slm_cli.data.windows import Int64s
 from slm_cli.text.tokenizer import Ids
 
 Hashes = NDArray[np.uint64]
-Int64s = NDArray[np.int64]
 
 _WHOLE_DOCUMENT = 4  # a document of up to this many typical passages stays in one piece
 _WINDOW = 16  # so many tokens decide whether a long line is cut before them
@@ -101,9 +101,9 @@ class Chunker:
 
         is_long = np.diff(documents, append=len(ids)) > _WHOLE_DOCUMENT * self.length
         is_long[0] |= inside_document
-        # A line starts a passage with probability (its length) / (a passage's). Its hash is the dice.
-        dice = (line_hashes % np.uint64(self.length)).astype(np.int64)
-        is_cut = (dice < np.diff(lines, append=len(ids))) & is_long[np.cumsum(opens_document) - 1]
+        # A line starts a passage with probability (its length) / (a passage's). Its hash gives the draw.
+        draws = (line_hashes % np.uint64(self.length)).astype(np.int64)
+        is_cut = (draws < np.diff(lines, append=len(ids))) & is_long[np.cumsum(opens_document) - 1]
         firsts = np.flatnonzero(opens_document | is_cut)
         opens_document[0] = not inside_document
         hashes = self._hashes(np.add.reduceat(line_sums, firsts), lines[firsts])

@@ -9,7 +9,8 @@ from typing import Any
 from slm_cli.data.cache import note_run
 from slm_cli.data.corpus import Corpus
 from slm_cli.data.sources import Sample, Source
-from slm_cli.data.training import DataSpec, TrainingData, training_data
+from slm_cli.data.spec import DataSpec
+from slm_cli.data.training import TrainingData, training_data
 from slm_cli.errors import SlmError
 from slm_cli.files import atomic
 from slm_cli.progress import Progress

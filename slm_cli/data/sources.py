@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 import xxhash
 
+from slm_cli.data.address import Address
 from slm_cli.data.excerpts import is_large, thin_out
 from slm_cli.data.listing import (
     BINARY_ENDINGS,
@@ -24,7 +25,6 @@ from slm_cli.data.listing import (
     list_files,
 )
 from slm_cli.data.rows import InputFile, check_encoding, ending
-from slm_cli.data.streams import Address
 from slm_cli.data.version1 import listing as version1
 from slm_cli.errors import SlmError, UsageError, suggest
 from slm_cli.files import shipped, user_path
@@ -56,7 +56,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """A file, folder or glob, a hub dataset (`streams.Address`), or `sample:python|chat|minigpt`."""
+    """A file, folder or glob, a hub dataset (`Address`), or `sample:python|chat|minigpt`."""
 
     location: str
     text_field: str = "text"

@@ -52,7 +52,8 @@ def token_files_tokenizer(source: Source) -> Tokenizer | None:
 
 def _open(path: Path, tokenizer: Tokenizer) -> Ids:
     size, offset, dtype = path.stat().st_size, 0, id_type(tokenizer)
-    magic, version, count = [*np.fromfile(path, "<i4", 3).tolist(), 0, 0, 0][:3]
+    header = np.fromfile(path, "<i4", 3).tolist()
+    magic, version, count = header + [0] * (3 - len(header))
     if magic in _VERSION_BY_MAGIC:
         if version != _VERSION_BY_MAGIC[magic]:
             raise SlmError(

@@ -32,12 +32,10 @@ from slm_cli.data.spec import (
     reading_limits,
 )
 from slm_cli.data.version1 import split as version1
-from slm_cli.data.windows import STREAM_GROUP, Batch, Mixture, Windows
+from slm_cli.data.windows import STREAM_GROUP, Mixture, Windows
 from slm_cli.numbers import short_count
 from slm_cli.progress import Progress, silent
 from slm_cli.text.tokenizer import Tokenizer
-
-__all__ = ["Batch", "DataSpec", "TrainingData", "Windows", "training_data"]
 
 _LEAST_HELD_OUT_TOKENS = 4096  # of a small corpus, if that is no more than a tenth
 _QUOTA_SCALE = 10**6
@@ -209,7 +207,9 @@ def _split(
         else:
             texts = split_texts(*group)
             is_disjoint = texts.is_disjoint
-            for index, train, held_out, copies in zip(members, *texts[:3], strict=True):
+            for index, train, held_out, copies in zip(
+                members, texts.train, texts.held_out, texts.copies, strict=True
+            ):
                 source, held_out = spec.sources[index], named[index] or held_out
                 least = block_size + 1 if len(corpora) == 1 else 2
                 corpus, tokens = corpora[index], needed[index]

@@ -1,1 +1,1 @@
-"""How good a model is: its loss on text, and its accuracy on multiple-choice questions."""
+"""How good a model is: its loss on text, and its accuracy on multiple choice and exact answers."""

@@ -19,7 +19,7 @@ from slm_cli.evaluate.scoring import standard_error
 from slm_cli.progress import Progress, silent
 from slm_cli.text.chat import Message, to_json
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 GREEDY = Sampling(temperature=0)
 _SPARE_TOKENS = 32
@@ -54,9 +54,7 @@ def read_answered_rows(path: Path, encoding: str, variables: Mapping[str, Any]) 
     if not rows:
         raise SlmError(f"Every reply in {path} is marked as one not to learn. Give rows with right answers.")
     if len(rows) < len(given):
-        logger.warning(
-            f"Leaving out {len(given) - len(rows):,} rows whose reply is marked as one not to learn."
-        )
+        log.warning(f"Leaving out {len(given) - len(rows):,} rows whose reply is marked as one not to learn.")
     return rows
 
 

@@ -15,7 +15,7 @@ from slm_cli.evaluate.text import TextScores, evaluate_text
 from slm_cli.files import user_path
 from slm_cli.progress import Progress
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def evaluate_sources(
@@ -35,10 +35,10 @@ def evaluate_sources(
         part = "" if split == "train" else f"the {split} files of "
         if max_tokens and len(corpus) > max_tokens:
             part = f"the first {max_tokens:,} tokens of {part}"
-        logger.info(f"Scoring {part}{source}: {corpus.summary}.")
+        log.info(f"Scoring {part}{source}: {corpus.summary}.")
         if set(content_digests(source, corpus)) & set(info.get("trained_on", ())):
             is_trained_on = True
-            logger.warning(
+            log.warning(
                 f"The model was trained on {source}, so this is a training loss, and flatters it. "
                 "Give its run folder without --data to score the text that the run held out."
             )
@@ -61,7 +61,7 @@ def evaluate_held_out(
     if not provenance["digest"].startswith(info.get("identity", {}).get("data", "-")):
         raise _not_a_run(ckpt)
     corpora = held_out_corpora(folder, provenance, engine.tokenizer, progress)
-    logger.info(f"Scoring the {sum(map(len, corpora)):,} tokens that the run held out.")
+    log.info(f"Scoring the {sum(map(len, corpora)):,} tokens that the run held out.")
     context = provenance["block_size"] if context is None else context
     repeat_bos = "window_bos" in provenance["decisions"]
     return evaluate_text(engine, corpora, context, max_tokens, progress, repeat_bos=repeat_bos)

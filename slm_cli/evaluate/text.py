@@ -15,7 +15,7 @@ from slm_cli.errors import SlmError
 from slm_cli.evaluate.scoring import UNSCORED, Passage, context_length, score, standard_error
 from slm_cli.progress import Progress, silent
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Window = tuple[np.ndarray, np.ndarray]  # inputs, and what follows each or UNSCORED
 
@@ -131,7 +131,7 @@ def _sequence_windows(corpus: Corpus, size: int, context: int) -> Iterator[Windo
         for start in range(0, len(ids) - 1, context):
             yield ids[:-1][start : start + context], labels[1:][start : start + context]
     if cut:
-        logger.warning(
+        log.warning(
             f"Cut {cut:,} conversations at the context of {context:,} tokens; "
             f"{skipped:,} of them had no reply left and were skipped."
         )

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from slm_cli.errors import SlmError, is_out_of_memory
 from slm_cli.serve.protocol import ApiError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 request_log = logging.getLogger("slm_cli.requests")
 
 MAX_BODY_BYTES = 8 << 20
@@ -45,7 +45,7 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError("The server ran out of memory. Try again, or send less at once.", 503)
     # The exception's own message might quote a prompt.
     frames = "".join(traceback.format_tb(error.__traceback__))
-    logger.error(f"A request failed with {type(error).__name__}:\n{frames}")
+    log.error(f"A request failed with {type(error).__name__}:\n{frames}")
     return ApiError("The server failed on this request. Its log has the details.", 500)
 
 

@@ -1,1 +1,1 @@
-"""Text to tokens and back: vocabularies, streaming, tokenizer training, chat templates. No torch."""
+"""Text to tokens and back: vocabularies, streaming and chat templates. No torch."""

@@ -207,7 +207,7 @@ def _prepend_scheme(vocabulary: Tokenizer, config: Mapping[str, Any]) -> Prepend
 
 
 def _bos_id(tokenizer: Tokenizer, config: Mapping[str, Any], model_config: Mapping[str, Any]) -> int | None:
-    """`add_bos_token` decides whether texts start with BOS. Without it, the vocabulary's own habit does."""
+    """`add_bos_token` decides whether texts start with BOS. Without it, the vocabulary's own default does."""
     if isinstance(tokenizer, HuggingFace):
         own = _post_processor_bos(tokenizer)
         by_default = own is not None

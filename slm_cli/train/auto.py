@@ -132,7 +132,9 @@ def _model_settings(layers: int, width: int, is_chat: bool) -> dict[str, Any]:
     """A small model cannot use a long context, and pays for it in attention. Conversations must fit whole."""
     context = max(64, 2 ** round(math.log2(width * layers / 4)))
     context = min(max(context, 512 if is_chat else 0), 1024)
-    head_dim = 64 if width >= 256 else 32 if width % 32 == 0 else 16
+    head_dim = 32 if width % 32 == 0 else 16
+    if width >= 256:
+        head_dim = 64
     return {
         "n_layer": layers,
         "n_embd": width,

@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from slm_cli.checkpoint.adapters.runs import describe_adapter, save_base
-from slm_cli.checkpoint.native import ADAPTER, Checkpoint
+from slm_cli.checkpoint.native import ADAPTER
 from slm_cli.checkpoint.open import open_checkpoint
-from slm_cli.checkpoint.weights import Weights
+from slm_cli.checkpoint.weights import Checkpoint, Weights
 from slm_cli.errors import SlmError
 from slm_cli.model.lora import lora_model
 from slm_cli.model.transformer import Transformer

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from slm_cli.errors import is_out_of_memory
+from slm_cli.errors import first_line, is_out_of_memory
 from slm_cli.model.transformer import Transformer
 from slm_cli.train.tasks import Task
 
@@ -35,7 +35,7 @@ def compiler_error(device: torch.device) -> str | None:
     except Exception as error:  # what a missing C++ compiler, header or Triton raises is not documented
         if is_out_of_memory(error):
             raise
-        return str(error).strip().partition("\n")[0] or type(error).__name__
+        return first_line(error)
     return None
 
 

@@ -16,13 +16,14 @@ from slm_cli.progress import Progress
 from slm_cli.recipe import Recipe
 from slm_cli.train import hardware as hw
 from slm_cli.train import memory
+from slm_cli.train.budget import predict_budget, tokens_to_read
 from slm_cli.train.callback import RunEstimate
 from slm_cli.train.execution import Execution, runs_flat
 from slm_cli.train.finetuning import Pretrained
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.hyperparameters import Hyperparameters, choose_context, choose_hyperparameters
 from slm_cli.train.initial import initial_model, planned_vocab_size
-from slm_cli.train.plan import Plan, data_spec, make_plan, predict_budget, resolve_auto, tokens_to_read
+from slm_cli.train.plan import Plan, data_spec, make_plan, resolve_auto
 from slm_cli.train.speed import tokens_per_second
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slm_cli.checkpoint.errors import listed
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, listed
 from slm_cli.files import user_path
 from slm_cli.train.folder import RunFolder
 from slm_cli.train.history import RunHistory, read_run

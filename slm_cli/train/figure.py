@@ -72,7 +72,7 @@ def _draw_panel(axes: "Axes", group: Group, x_axis: XAxis) -> None:
         names = [str(run.path) for run in group.runs]
     handles, labels, in_view = [], [], []
     for index, run in enumerate(group.runs):
-        lap, style = divmod(index, len(_COLOURS))
+        cycle, style = divmod(index, len(_COLOURS))
         for name in ("val_loss",) if is_crowded else ("loss", "val_loss"):
             # An untrained model's loss would flatten the rest. Where fine-tuning starts is of interest.
             first_step = 0 if "train.init_from" in run.settings else 1
@@ -84,7 +84,7 @@ def _draw_panel(axes: "Axes", group: Group, x_axis: XAxis) -> None:
                 in_view += y[len(y) // 5 :]  # without the first plunge
                 continue
             marker = _MARKERS[style] if len(rows) <= _MOST_MARKERS else ""
-            dashes = _DASHES[lap % len(_DASHES)]
+            dashes = _DASHES[cycle % len(_DASHES)]
             handles += axes.plot(x, y, color=_COLOURS[style], linestyle=dashes, marker=marker, markersize=4)
             labels.append(_label(run, names[index], settings))
             in_view += y[len(y) // 20 :]
@@ -110,10 +110,11 @@ def _x_scale(group: Group, x_axis: XAxis) -> tuple[str, float, str]:
     if x_axis != "time":
         return ("step", 1, "Steps") if x_axis == "steps" else ("tokens", 1, "Training tokens")
     longest = max(run.seconds for run in group.runs)
-    unit, seconds = (
-        ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 180 else ("seconds", 1)
-    )
-    return "seconds", seconds, f"Training time ({unit})"
+    if longest > 2 * 3600:
+        return "seconds", 3600, "Training time (hours)"
+    if longest > 3 * 60:
+        return "seconds", 60, "Training time (minutes)"
+    return "seconds", 1, "Training time (seconds)"
 
 
 def _y_label(group: Group) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 
 from slm_cli.arch.adapters import adapted_matrices
 from slm_cli.arch.config import ModelConfig
-from slm_cli.data.training import TrainingData, Windows
+from slm_cli.data.training import TrainingData
+from slm_cli.data.windows import Windows
 from slm_cli.recipe import TrainSection
 from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.train.answering import takes_questions

@@ -12,14 +12,9 @@ import filelock
 
 from slm_cli.checkpoint.adapters.runs import BASE_FILE
 from slm_cli.checkpoint.containers.safetensors import read_safetensors
-from slm_cli.checkpoint.native import (
-    Checkpoint,
-    DamagedCheckpoint,
-    is_native,
-    load_native,
-    read_description,
-    save_native,
-)
+from slm_cli.checkpoint.errors import DamagedCheckpoint
+from slm_cli.checkpoint.native import is_native, load_native, read_description, save_native
+from slm_cli.checkpoint.weights import Checkpoint
 from slm_cli.errors import SlmError
 from slm_cli.files import clear_partials
 from slm_cli.recipe import has_notes, read_tables

@@ -10,8 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from slm_cli.data.training import Batch
-from slm_cli.errors import is_out_of_memory
+from slm_cli.data.windows import Batch
+from slm_cli.errors import first_line, is_out_of_memory
 from slm_cli.model.arrays import to_device
 from slm_cli.model.cuda_graph import Step, capture
 from slm_cli.train.hyperparameters import Hyperparameters
@@ -62,7 +62,7 @@ class GraphedStep(TrainStep):
             self._set_scalars(lr=0.0, momentum=0.0, count=self.task.count(batch), max_loss=-math.inf)
             self._replay = capture(self._static_step)
         except RuntimeError as error:
-            cause = "out of memory" if is_out_of_memory(error) else str(error).strip().partition("\n")[0]
+            cause = "out of memory" if is_out_of_memory(error) else first_line(error)
             log.warning("The step could not be captured as a CUDA graph (%s). Going on without one.", cause)
             self._has_given_up = True
         self.optimizer.zero_grad()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.arch.tensors import tensor_table
+from slm_cli.arch.tensors import MATRIX_ROLES, tensor_table
 from slm_cli.machine import usable_memory
 from slm_cli.model.device import has_fast_bf16
 
@@ -94,7 +94,7 @@ def seed_generators(seed: int, device: torch.device) -> None:
 
 def flops_per_token(config: ModelConfig, context: int) -> int:
     """Forward and backward, counting attention as PaLM's MFU does."""
-    weights = sum(spec.size for spec in tensor_table(config).values() if spec.role in ("matrix", "residual"))
+    weights = sum(spec.size for spec in tensor_table(config).values() if spec.role in MATRIX_ROLES)
     return 6 * (weights + config.vocab_size * config.n_embd) + 12 * config.n_layer * config.q_dim * context
 
 

@@ -21,8 +21,8 @@ from slm_cli.train.recipe_file import stored_tables
 @dataclass(frozen=True, eq=False)
 class RunHistory:
     path: Path
-    rows: list[Row]
-    """Of metrics.jsonl."""
+    metrics: list[Row]
+    """The rows of metrics.jsonl."""
     settings: dict[str, Any]
     """Those that decide what is learnt, by names such as "train.lr"."""
     info: Mapping[str, Any]
@@ -38,7 +38,7 @@ class RunHistory:
 
     def curve(self, name: str) -> list[Row]:
         """The rows that have a value such as "loss" or "val_loss"."""
-        return [row for row in self.rows if _is_number(row.get(name))]
+        return [row for row in self.metrics if _is_number(row.get(name))]
 
     @property
     def best_val_loss(self) -> float | None:

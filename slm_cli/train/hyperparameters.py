@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from slm_cli.arch.adapters import Lora
 from slm_cli.arch.config import ModelConfig
-from slm_cli.arch.tensors import Role
+from slm_cli.arch.tensors import MATRIX_ROLES, Role
 from slm_cli.data.training import TrainingData
 from slm_cli.data.windows import Mixture
 from slm_cli.recipe import Recipe, TrainSection
@@ -115,7 +115,7 @@ class Hyperparameters:
 
     def weight_decay_for(self, role: Role) -> float:
         """Gains and biases never decay."""
-        if role in ("matrix", "residual"):
+        if role in MATRIX_ROLES:
             return self.weight_decay
         if role in ("normed_embedding", "ngram_table", "qkv_table"):
             # A step decays by rate times decay, so at their higher rates these shrink as an embedding does.

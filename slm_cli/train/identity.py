@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.checkpoint.native import Checkpoint
 from slm_cli.checkpoint.training import train_settings
+from slm_cli.checkpoint.weights import Checkpoint
 from slm_cli.data.sources import hash_values
 from slm_cli.errors import SlmError
 from slm_cli.files import user_path, without_home

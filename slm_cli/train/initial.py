@@ -11,15 +11,16 @@ import numpy as np
 
 from slm_cli.arch.config import ModelConfig
 from slm_cli.checkpoint.adapters.runs import stored_base
-from slm_cli.checkpoint.native import ADAPTER, Checkpoint
+from slm_cli.checkpoint.native import ADAPTER
 from slm_cli.checkpoint.open import open_checkpoint, open_tokenizer
+from slm_cli.checkpoint.weights import Checkpoint
 from slm_cli.data.prepare import prepared_tokenizer
 from slm_cli.data.sources import Source
 from slm_cli.data.vocabulary import train_tokenizer
 from slm_cli.errors import SlmError
 from slm_cli.files import user_path
 from slm_cli.progress import Progress
-from slm_cli.recipe import DEFAULT_PIECES, Recipe
+from slm_cli.recipe import BUILT_IN_TOKENIZERS, DEFAULT_PIECES, Recipe
 from slm_cli.settings import ConfigError
 from slm_cli.text.tokenizer import Tokenizer
 from slm_cli.text.vocabularies import load_tokenizer, word_tokenizer
@@ -105,7 +106,7 @@ def _make_tokenizer(recipe: Recipe, sources: Sequence[Source], progress: Progres
 
 def pretrained_model(recipe: Recipe, location: str) -> InitialModel:
     section = recipe.tokenizer
-    named = section.path or (section.kind if section.kind in ("gpt2", "bytes") else None)
+    named = section.path or (section.kind if section.kind in BUILT_IN_TOKENIZERS else None)
     is_required = bool(overrides(recipe, "tokenizer", asdict(section)))
     if is_required and not named:
         raise ConfigError(

@@ -9,7 +9,13 @@ import torch
 
 from slm_cli.arch.adapters import count_adapter_parameters
 from slm_cli.arch.config import ModelConfig
-from slm_cli.arch.tensors import GATED_ACTIVATIONS, count_parameters, count_table_parameters, tensor_table
+from slm_cli.arch.tensors import (
+    GATED_ACTIVATIONS,
+    MATRIX_ROLES,
+    count_parameters,
+    count_table_parameters,
+    tensor_table,
+)
 from slm_cli.errors import SlmError, is_out_of_memory
 from slm_cli.model.device import MAX_INNER_SIZE
 from slm_cli.numbers import short_bytes, short_count
@@ -99,7 +105,7 @@ def limit_micro_batch(sequences: int, config: ModelConfig, hardware: Hardware, c
     limit = MAX_INNER_SIZE.get(hardware.device.type)
     if limit is None:
         return sequences
-    matrices = [spec for spec in tensor_table(config).values() if spec.role in ("matrix", "residual")]
+    matrices = [spec for spec in tensor_table(config).values() if spec.role in MATRIX_ROLES]
     widest = max(max(spec.shape) for spec in matrices)
     if max(context, widest) > limit:
         raise SlmError(

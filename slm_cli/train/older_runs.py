@@ -10,7 +10,15 @@ from slm_cli.arch.zoo import family
 from slm_cli.checkpoint.training import train_settings
 from slm_cli.data.provenance import read_provenance
 from slm_cli.errors import SlmError
-from slm_cli.recipe import FREE_SETTINGS, NOTES, NOTES_VERSION, Tables, find_recipe, read_tables
+from slm_cli.recipe import (
+    BUILT_IN_TOKENIZERS,
+    FREE_SETTINGS,
+    NOTES,
+    NOTES_VERSION,
+    Tables,
+    find_recipe,
+    read_tables,
+)
 from slm_cli.train import recipe_paths
 
 
@@ -33,7 +41,7 @@ def rebuild_tables(folder: Path, save: Mapping[str, Any]) -> Tables:
         tables["model"] = {"preset": family(config) or "smolgpt"} | config.to_stored()
         del tables["model"]["vocab_size"]
         kind = save["tokenizer"]["kind"]
-        is_built_in = kind in ("bytes", "gpt2")
+        is_built_in = kind in BUILT_IN_TOKENIZERS
         tables["tokenizer"] = {"kind": kind} if is_built_in else {"path": str(folder.absolute())}
     recipe_paths.make_absolute(tables, directory)
     recipe_paths.shorten(tables)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 from torch.optim.adamw import adamw
 
-from slm_cli.arch.tensors import TABLE_ROLES, Role, TensorSpec
+from slm_cli.arch.tensors import MATRIX_ROLES, TABLE_ROLES, Role, TensorSpec
 from slm_cli.model.arrays import to_tensor
 from slm_cli.train.distributed import World
 from slm_cli.train.hyperparameters import Hyperparameters
@@ -56,7 +56,7 @@ class Optimizer:
         self.adam_groups: dict[Role, list[str]] = defaultdict(list)
         for name, parameter in parameters.items():
             role = specs[name].role
-            if role in ("matrix", "residual") and hparams.optimizer == "muon":
+            if role in MATRIX_ROLES and hparams.optimizer == "muon":
                 matrices[name] = parameter
             elif role in TABLE_ROLES:
                 tables[role][name] = parameter

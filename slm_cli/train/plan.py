@@ -1,7 +1,6 @@
 """Resolves a recipe, in one pass, into all that a run is made of: model, data and hyperparameters."""
 
 import logging
-import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -11,14 +10,23 @@ from typing import Any
 import numpy as np
 
 from slm_cli.arch.config import ModelConfig
-from slm_cli.checkpoint.native import Checkpoint
+from slm_cli.checkpoint.weights import Checkpoint
 from slm_cli.data.provenance import content_digests, describe_changes
 from slm_cli.data.sources import READING_VERSION, Sample, Source
-from slm_cli.data.training import Batch, DataSpec, TrainingData, Validation, Windows, training_data
+from slm_cli.data.spec import DataSpec
+from slm_cli.data.training import TrainingData, Validation, training_data
+from slm_cli.data.windows import Batch, Windows
 from slm_cli.progress import Progress, silent
-from slm_cli.recipe import AUTO_PRESET, Recipe, TrainSection
+from slm_cli.recipe import AUTO_PRESET, Recipe
 from slm_cli.settings import ConfigError
 from slm_cli.train.auto import AUTO_BASE, AutoChoices, choose_model
+from slm_cli.train.budget import (
+    extended,
+    predict_budget,
+    resumed_budget,
+    tokens_to_read,
+    tokens_to_read_again,
+)
 from slm_cli.train.finetuning import Pretrained
 from slm_cli.train.hardware import Hardware
 from slm_cli.train.hyperparameters import (
@@ -30,17 +38,14 @@ from slm_cli.train.hyperparameters import (
     count_steps,
     max_conversation_length,
 )
-from slm_cli.train.identity import different_run, identify, refuse_changes, stored_identity, tokenizer_request
+from slm_cli.train.identity import identify, refuse_changes, stored_identity, tokenizer_request
 from slm_cli.train.initial import initial_model
 from slm_cli.train.rehearsal import Rehearsal
-from slm_cli.train.speed import tokens_per_second
 
 log = logging.getLogger(__name__)
 
 _VALIDATION_TOKENS = 1 << 20  # on the host at once
 _KEPT_FROM_THE_START = ("tokenizer_request", "validation_windows")
-# To import torch, start the device and prepare a small text.
-_START_SECONDS = {"cpu": 4, "mps": 4, "cuda": 15}
 
 
 @dataclass(frozen=True)
@@ -150,9 +155,9 @@ def make_plan(
 
     if saved:
         hparams = Hyperparameters.from_stored({"dropout": saved.config.dropout} | stored["tuning"])
-        train = _resumed_budget(recipe.train, hparams)
+        train = resumed_budget(recipe.train, hparams)
         context = hparams.context
-        max_tokens = _tokens_to_read_again(train, hparams, stored)
+        max_tokens = tokens_to_read_again(train, hparams, stored)
     else:
         train = predict_budget(recipe, model.config, hardware, ranks).train
         context = choose_context(recipe, model.config)
@@ -174,7 +179,7 @@ def make_plan(
         identity = identify(recipe, model.config, data.tokenizer, data.digest)
         refuse_changes(recipe, saved, identity, lambda: describe_changes(recipe.out, spec))
         steps = count_steps(train, hparams.batch_size, context, len(data.train), hparams.rehearsal)
-        hparams = _with_steps(recipe, hparams, steps)
+        hparams = extended(recipe, hparams, steps)
         first_record = {key: value for key, value in stored.items() if key in _KEPT_FROM_THE_START}
         first_record["identity"] = stored_identity(saved)
     else:
@@ -233,20 +238,6 @@ def resolve_auto(
     return auto.apply(recipe), auto
 
 
-def predict_budget(recipe: Recipe, config: ModelConfig, hardware: Hardware, ranks: int) -> Recipe:
-    """With `train.tokens` set to about what `train.minutes` allows, if that is the budget."""
-    train = recipe.train
-    if not train.minutes:
-        return recipe
-    context, seconds = choose_context(recipe, config), 60 * train.minutes
-    seconds = max(seconds - _START_SECONDS[hardware.device.type], seconds / 4)
-    batch_tokens = context
-    for _ in range(3):  # a GPU's speed depends on the batch, and the batch on the tokens
-        tokens = math.ceil(seconds * tokens_per_second(config, context, batch_tokens, hardware, ranks))
-        batch_tokens = context * choose_batch_size(replace(train, tokens=tokens), config, context)
-    return replace(recipe, train=replace(train, tokens=tokens))
-
-
 def data_spec(recipe: Recipe, version: int = READING_VERSION) -> DataSpec:
     section = recipe.data
     if not section.source:
@@ -268,49 +259,3 @@ def data_spec(recipe: Recipe, version: int = READING_VERSION) -> DataSpec:
         val_fraction=section.val_fraction,
         weights=section.weights or None,
     )
-
-
-def _resumed_budget(train: TrainSection, resumed: Hyperparameters) -> TrainSection:
-    """Minutes were turned into steps once. Other minutes give steps in proportion."""
-    if not train.minutes:
-        return train
-    if not resumed.minutes:
-        raise ConfigError(
-            "This run's budget is not in minutes. To extend it, set train.steps or train.tokens."
-        )
-    return replace(train, steps=round(resumed.steps * train.minutes / resumed.minutes))
-
-
-def tokens_to_read(train: TrainSection, batch_tokens: int) -> int | None:
-    """How far to read a stream. None is to its end."""
-    budget = train.tokens or (train.steps or 0) * batch_tokens
-    if train.minutes:
-        budget *= 2  # in case the device is faster than predicted
-    return budget + batch_tokens if budget else None
-
-
-def _tokens_to_read_again(
-    train: TrainSection, resumed: Hyperparameters, stored: Mapping[str, Any]
-) -> int | None:
-    """As far as before, in whichever unit the budget is now given, and further only for more steps."""
-    needed = tokens_to_read(replace(train, minutes=None), resumed.batch_tokens)
-    read = stored.get("read_tokens", needed)  # version 1 did not record it
-    if read is None or needed is None:
-        return None
-    has_grown = count_steps(train, resumed.batch_size, resumed.context, 0, 0) > resumed.steps
-    return max(read, needed) if has_grown else read
-
-
-def _with_steps(recipe: Recipe, resumed: Hyperparameters, steps: int) -> Hyperparameters:
-    if steps < resumed.steps:
-        raise different_run(recipe, [f"the budget: {resumed.steps:,} steps before, {steps:,} now"])
-    if steps == resumed.steps:
-        return resumed
-    log.warning(
-        "The budget grew from %d to %d steps, so the schedule is recomputed. The loss may rise at first; "
-        "best.safetensors changes only for a lower one.",
-        resumed.steps,
-        steps,
-    )
-    minutes = recipe.train.minutes or (resumed.minutes and resumed.minutes * steps / resumed.steps)
-    return replace(resumed, steps=steps, minutes=minutes)

@@ -8,10 +8,9 @@ from os.path import abspath, exists  # Path.resolve would follow links, and Path
 from pathlib import Path
 
 from slm_cli.files import user_path
-from slm_cli.recipe import Tables
+from slm_cli.recipe import BUILT_IN_TOKENIZERS, Tables
 
 _PATH_SETTINGS = {"data": ("source", "val_source"), "tokenizer": ("path",), "train": ("init_from", "base")}
-_BUILT_IN_TOKENIZERS = ("gpt2", "bytes")
 
 
 def is_present(location: str, directory: Path = Path()) -> bool:
@@ -26,9 +25,8 @@ def make_absolute(tables: Tables, directory: Path) -> None:
     tokenizer = tables.get("tokenizer", {}).get("path")
 
     def absolute(location: str) -> str:
-        if (location == tokenizer and location in _BUILT_IN_TOKENIZERS) or not is_present(
-            location, directory
-        ):
+        is_built_in = location == tokenizer and location in BUILT_IN_TOKENIZERS
+        if is_built_in or not is_present(location, directory):
             return location
         path = user_path(location)
         return abspath(directory / path if exists(directory / path) else glob_start / path)

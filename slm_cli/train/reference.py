@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from slm_cli.data.training import Batch
+from slm_cli.data.windows import Batch
 from slm_cli.errors import SlmError
 from slm_cli.model.transformer import Transformer
 from slm_cli.progress import Progress, silent

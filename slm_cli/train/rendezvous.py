@@ -13,7 +13,7 @@ from datetime import timedelta
 import psutil
 import torch.distributed as dist
 
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, first_line
 from slm_cli.train.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def init_process_group(backend: str, ranks: Ranks) -> None:
         store, _, _ = next(dist.rendezvous("env://", ranks.rank, ranks.world_size, timeout=_MEETING_TIMEOUT))
     except (OSError, UnicodeError, dist.DistError) as error:
         raise SlmError(
-            f"The processes of this run cannot meet at {master} ({_first_line(error)}). MASTER_ADDR must "
+            f"The processes of this run cannot meet at {master} ({first_line(error)}). MASTER_ADDR must "
             "name the machine of rank 0, and MASTER_PORT a port that is free there, and all the processes "
             f"must start within {_MEETING_TIMEOUT.seconds // 60} minutes."
         ) from error
@@ -50,7 +50,7 @@ def init_process_group(backend: str, ranks: Ranks) -> None:
             )
     except (RuntimeError, OSError) as error:
         raise SlmError(
-            f"The processes of this run cannot connect to each other ({_first_line(error)}). On each "
+            f"The processes of this run cannot connect to each other ({first_line(error)}). On each "
             f"machine, set {_INTERFACE_VARIABLE} to the network interface that reaches the others. "
             f"This one has: {', '.join(psutil.net_if_addrs())}."
         ) from error
@@ -133,7 +133,3 @@ def _host_name_is_loopback() -> bool:
 
 def _is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -11,7 +11,7 @@ import numpy as np
 from slm_cli.arch.adapters import adapter_table
 from slm_cli.arch.config import ModelConfig
 from slm_cli.arch.tensors import tensor_table
-from slm_cli.checkpoint.native import Checkpoint
+from slm_cli.checkpoint.weights import Checkpoint
 from slm_cli.data.provenance import write_provenance
 from slm_cli.errors import SlmError
 from slm_cli.model.arrays import to_tensor
@@ -81,10 +81,7 @@ def train(
                 state.best_val_loss = state.val_loss
         if latest and state.step == plan.hparams.steps:
             if world.is_main:  # the folder may have moved, or an extension have been called off
-                info = {"precision": hardware.precision, **latest.info}
-                write_recipe(
-                    folder, plan, DeviceSettings(info["micro_batch"], info["precision"], info["compiled"])
-                )
+                write_recipe(folder, plan, _stored_device_settings(latest, hardware))
             return replace(_result(plan, state, read_rows(folder.metrics, state.step)[0]), trained=False)
 
         plan, baseline = establish_baseline(plan, weights, latest, world, progress)
@@ -104,13 +101,7 @@ def train(
         stack.callback(plan.data.train.close)
         plan.wait_for_batches(state.step + PREFETCHED_STEPS, stop or threading.Event())
 
-        average = None
-        if plan.hparams.average:
-            average = WeightAverage(
-                train_step.optimizer.parameters, plan.hparams.average * plan.hparams.steps
-            )
-            if latest:
-                average.load_state_dict(latest.state)
+        average = _weight_average(train_step, latest)
 
         metrics = checkpointer = None
         if world.is_main:
@@ -197,6 +188,21 @@ def _restore(train_step: TrainStep, saved: Checkpoint) -> None:
     if train_step.hparams.lora:
         for name, parameter in train_step.optimizer.parameters.items():
             parameter.detach().copy_(to_tensor(saved.tensors[name]))
+
+
+def _weight_average(train_step: TrainStep, saved: Checkpoint | None) -> WeightAverage | None:
+    hparams = train_step.hparams
+    if not hparams.average:
+        return None
+    average = WeightAverage(train_step.optimizer.parameters, hparams.average * hparams.steps)
+    if saved:
+        average.load_state_dict(saved.state)
+    return average
+
+
+def _stored_device_settings(saved: Checkpoint, hardware: hw.Hardware) -> DeviceSettings:
+    info = saved.info
+    return DeviceSettings(info["micro_batch"], info.get("precision", hardware.precision), info["compiled"])
 
 
 def _plan(

@@ -120,10 +120,10 @@ class LiveSampler(Callback):
 
 def _open_engine(plan: Plan, model: Transformer) -> Engine:
     """On a copy of the modules that shares the weights, but is neither compiled nor in training mode."""
-    twin = copy.deepcopy(model, memo={id(parameter): parameter for parameter in model.parameters()})
-    for block in twin.blocks:
+    modules = copy.deepcopy(model, memo={id(parameter): parameter for parameter in model.parameters()})
+    for block in modules.blocks:
         vars(block).pop("forward", None)  # compiling and activation checkpointing each set their own
-    return Engine(TorchBackend(twin.eval()), plan.data.tokenizer)
+    return Engine(TorchBackend(modules.eval()), plan.data.tokenizer)
 
 
 def _sampling(plan: Plan, tokens: int) -> Sampling:

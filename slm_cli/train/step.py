@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from slm_cli.arch.config import IGNORED
 from slm_cli.data.prefix_tree import Group, documents_by_row, split_groups
-from slm_cli.data.training import Batch
+from slm_cli.data.windows import Batch
 from slm_cli.errors import SlmError, is_out_of_memory
 from slm_cli.model.arrays import to_device
 from slm_cli.model.transformer import Transformer

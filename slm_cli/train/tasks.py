@@ -11,7 +11,7 @@ from torch import Tensor
 
 from slm_cli.arch.config import IGNORED
 from slm_cli.data.prefix_tree import Group, documents_by_row
-from slm_cli.data.training import Batch
+from slm_cli.data.windows import Batch
 from slm_cli.model.arrays import to_device
 from slm_cli.model.fingerprint import changed_definitions
 from slm_cli.model.loss import ChunkLoss, chunk_loss, summed_loss, target_logprobs

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from slm_cli.data.training import Batch
+from slm_cli.data.windows import Batch
 from slm_cli.errors import SlmError
 from slm_cli.train.averaging import WeightAverage
 from slm_cli.train.callback import Callback

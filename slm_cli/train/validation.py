@@ -9,7 +9,8 @@ import numpy as np
 from slm_cli.arch.config import IGNORED
 from slm_cli.data.listing import MANIFEST
 from slm_cli.data.sources import Source, hash_files, hash_values
-from slm_cli.data.training import DataSpec, Validation
+from slm_cli.data.spec import DataSpec
+from slm_cli.data.training import Validation
 from slm_cli.train.plan import Plan
 
 _FILES_OPENED, _OPENING_BYTES = 16, 1 << 14

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from slm_cli.checkpoint import native
 from slm_cli.checkpoint.containers.arrays import FLOATS, dtype_named, is_finite
-from slm_cli.checkpoint.native import DamagedCheckpoint, load_native, save_native
+from slm_cli.checkpoint.errors import DamagedCheckpoint
+from slm_cli.checkpoint.native import load_native, save_native
 from slm_cli.checkpoint.open import open_checkpoint
 from slm_cli.errors import SlmError
 from slm_cli.text.vocabularies import load_tokenizer, word_tokenizer

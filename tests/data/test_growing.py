@@ -20,7 +20,8 @@ from slm_cli.data.corpus import Corpus
 from slm_cli.data.held_out import TrainingFilter
 from slm_cli.data.prepare import prepare
 from slm_cli.data.sources import Source
-from slm_cli.data.training import DataSpec, training_data
+from slm_cli.data.spec import DataSpec
+from slm_cli.data.training import training_data
 from slm_cli.errors import SlmError
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.data.hub_server import jsonl, parquet, serving

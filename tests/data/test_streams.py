@@ -18,7 +18,8 @@ from huggingface_hub.utils import _http
 
 from slm_cli.data import download, growing, streams
 from slm_cli.data.sources import Source
-from slm_cli.data.training import DataSpec, training_data
+from slm_cli.data.spec import DataSpec
+from slm_cli.data.training import training_data
 from slm_cli.errors import SlmError
 from slm_cli.text.vocabularies import load_tokenizer
 from tests.data.hub_server import COMMIT, jsonl, parquet, serving

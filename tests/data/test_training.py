@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from slm_cli.data.corpus import Corpus
 from slm_cli.data.sources import Source
-from slm_cli.data.training import DataSpec, training_data
+from slm_cli.data.spec import DataSpec
+from slm_cli.data.training import training_data
 from slm_cli.data.windows import TextWindows, pack, permute
 from slm_cli.errors import SlmError
 from slm_cli.text.templates import PLAIN_TEMPLATE

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from slm_cli.arch.tensors import tensor_table
-from slm_cli.data.training import Batch
+from slm_cli.data.windows import Batch
 from slm_cli.model.transformer import Transformer
 from slm_cli.recipe import Recipe, TrainSection
 from slm_cli.train.distributed import World

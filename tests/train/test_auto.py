@@ -103,7 +103,7 @@ def test_auto_trains_resumes_exports_and_continues_the_text(here, slm, clock, mo
 def test_the_folder_of_a_timed_run_on_a_sample_resumes_and_repeats_it(here, slm, clock, monkeypatch):
     monkeypatch.setattr(excerpts, "_LARGE_FILE_BYTES", 5000)
     monkeypatch.setattr(excerpts, "_EXCERPT_BYTES", 2000)
-    monkeypatch.setattr("slm_cli.train.plan.tokens_per_second", lambda *_: 1000)
+    monkeypatch.setattr("slm_cli.train.budget.tokens_per_second", lambda *_: 1000)
     write_corpus(here / "corpus.txt", words=30_000)
     first = load_recipe("auto", [("data", "source", "corpus.txt"), ("train", "minutes", 0.25)])
     stop, clock.step = threading.Event(), 0.5

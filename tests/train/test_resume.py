@@ -145,7 +145,7 @@ def test_a_larger_budget_goes_on_with_a_notice(here, caplog):
     ("setting", "difference"),
     [
         ("model.n_layer=3", "model.n_layer: 2 before, 3 now"),
-        ("train.lr=0.1", r"train.lr: 0.0\d+ before, 0.1 now"),
+        ("train.lr=0.1", "train.lr: 0.015556349 before, 0.1 now"),
         ("train.steps=15", "20 steps before, 15 now"),
         ("data.source=other.txt", "data: other.txt is new"),
         ("data.val_fraction=0.3", "such as data.val_fraction, differs"),

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from slm_cli.arch.config import IGNORED
-from slm_cli.data.training import Batch
+from slm_cli.data.windows import Batch
 from slm_cli.recipe import load_recipe
 from slm_cli.train.run import train
 from tests.checkpoint.foreign import native_file

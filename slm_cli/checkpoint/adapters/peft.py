@@ -22,12 +22,12 @@ from slm_cli.checkpoint.adapters.merge import AdaptedCheckpoint, RunAdapter, Upd
 from slm_cli.checkpoint.config import choose_family
 from slm_cli.checkpoint.containers.arrays import LazyTensor, contiguous, is_float, same_values
 from slm_cli.checkpoint.containers.safetensors import read_safetensors, write_safetensors
-from slm_cli.checkpoint.errors import ReadBackFailed, listed
+from slm_cli.checkpoint.errors import ReadBackFailed
 from slm_cli.checkpoint.families import TRANSFORMERS_FAMILIES
 from slm_cli.checkpoint.families.base import Layout, Tensors
 from slm_cli.checkpoint.locate import PEFT_CONFIG, PEFT_FILES, Location
 from slm_cli.checkpoint.weights import Checkpoint, Part, parts_by_tensor
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, listed
 from slm_cli.files import user_path
 from slm_cli.shell import quote
 from slm_cli.text.tokenizer import Tokenizer

@@ -18,8 +18,8 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 
 from slm_cli.checkpoint.containers.arrays import QuantizedTensor, dtype_named, map_file, release, to_fp16
 from slm_cli.checkpoint.containers.raw import MAX_HEADER_BYTES, RawCheckpoint, check_header_size
-from slm_cli.checkpoint.errors import DamagedCheckpoint, listed
-from slm_cli.errors import SlmError
+from slm_cli.checkpoint.errors import DamagedCheckpoint
+from slm_cli.errors import SlmError, listed
 from slm_cli.machine import usable_cpus
 
 _VERSIONS = (2, 3)

@@ -1,6 +1,6 @@
 """Safetensors files, with an optional digest of the whole file.
 
-The digest is the first metadata entry, so it lies at a fixed location. It is the XXH3-64 of the file
+The digest is the first metadata entry, so it lies at a fixed offset. It is the XXH3-64 of the file
 with the digest's own 16 hex digits left out.
 """
 

@@ -23,8 +23,8 @@ from slm_cli.checkpoint.containers.raw import (
     check_header_size,
     nested_dicts,
 )
-from slm_cli.checkpoint.errors import DamagedCheckpoint, listed
-from slm_cli.errors import SlmError
+from slm_cli.checkpoint.errors import DamagedCheckpoint
+from slm_cli.errors import SlmError, listed
 
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _WEIGHT_KEYS = ("model_state_dict", "model_state", "state_dict", "model", "module", "net", "weights")

@@ -20,7 +20,7 @@ from slm_cli.checkpoint.containers.arrays import (
     release,
 )
 from slm_cli.checkpoint.containers.gguf import read_gguf
-from slm_cli.checkpoint.errors import DamagedCheckpoint, ReadBackFailed, listed
+from slm_cli.checkpoint.errors import DamagedCheckpoint, ReadBackFailed
 from slm_cli.checkpoint.export.gguf_vocabulary import Vocabulary, add_vocabulary, gguf_vocabulary
 from slm_cli.checkpoint.families import Family
 from slm_cli.checkpoint.gguf_config import (
@@ -30,6 +30,7 @@ from slm_cli.checkpoint.gguf_config import (
     write_gguf_sampling,
 )
 from slm_cli.checkpoint.weights import Checkpoint, export_tensors
+from slm_cli.errors import listed
 
 log = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from slm_cli.checkpoint.containers.raw import (
     without_wrappers,
 )
 from slm_cli.checkpoint.containers.safetensors import write_safetensors
-from slm_cli.checkpoint.errors import ReadBackFailed, listed
+from slm_cli.checkpoint.errors import ReadBackFailed
 from slm_cli.checkpoint.locate import read_file
 from slm_cli.checkpoint.tokenizer import TOKENIZER_ENTRY
-from slm_cli.errors import SlmError
+from slm_cli.errors import SlmError, listed
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def _copy_everything(raw: RawCheckpoint, path: Path, recast: dict[str, np.ndarra
 
 
 def _strip_everywhere(source: Path, root: Any) -> None:
-    """In location, in every state dict: a checkpoint may also hold an averaged model or a second network."""
+    """In place, in every state dict: a checkpoint may also hold an averaged model or a second network."""
     import torch
 
     stack, seen = [root], set()

@@ -130,9 +130,7 @@ class Family:
     free_head_dim: bool = False  # the heads need not add up to the width
 
     # Its config.
-    config_keys: Mapping[str, str] = field(
-        default_factory=dict
-    )  # our setting -> theirs; the first is written
+    config_keys: Mapping[str, str] = field(default_factory=dict)  # ours -> theirs; the first is written
     defaults: Settings = field(default_factory=dict)  # what holds unless the shapes or a config say otherwise
     required: tuple[str, ...] = ("n_head", "rope_theta", "block_size")  # what must be said somewhere
     preset: str | None = None  # gives `required` to a bare state dict that has exactly its shapes
