@@ -4,7 +4,7 @@ READY := .venv/ready
 # pip compiles nothing, so Python must keep the bytecode of the modules that are really used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint soak nodes-check serve-soak serve-check bench gpu-check triton-check finetune-check install-check newest-check floors-check aarch64-check no-avx-check
+.PHONY: demo test lint soak nodes-check serve-soak serve-check bench gpu-check triton-check finetune-check install-check newest-check floors-check aarch64-check no-avx-check avx512-check
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -56,6 +56,13 @@ aarch64-check: $(READY)
 
 no-avx-check: $(READY)
 	$(BIN)/python -m tests.install.other_cpus nehalem
+
+# The CPU kernels' tests as they run with AVX-512 and VNNI, on a machine that has only AVX2.
+avx512-check: $(READY)
+	for features in avx512bw,avx512vnni avx512bw avxvnni; do \
+		EMULATE=$$features $(BIN)/pytest -p tests.decode.cpu.emulate tests/decode/test_sampler.py \
+			tests/decode/cpu/test_backend.py tests/decode/cpu/test_weights.py || exit; \
+	done
 
 # llama.cpp is built for this CPU; a generic build would be an unfair peer.
 bench: $(READY)

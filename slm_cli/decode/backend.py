@@ -51,6 +51,9 @@ class Backend(ABC):
     draft_rows = 0
     """The most rows of a pass that verifies drafts. 0 unless logits are the same bits in any pass."""
 
+    row_cost = 0.3
+    """What one more row costs, as a share of a pass of one row. A guess must be likelier than this to pay."""
+
     samples_on_device = False
     """Whether `sample` is overridden. A sampler that `needs_host` then goes through `sample_on_host`."""
 

@@ -6,9 +6,9 @@ its own logits, and a guess is only used if it is the token drawn, so the output
 
 from collections.abc import Sequence
 
-_NGRAM_SIZES = (2, 4, 8)
-# For a match of 2-3, 4-7, 8-15 and more tokens: how often the next guess is right, before any is seen.
-_PRIOR_HIT_RATES = (0.3, 0.55, 0.75, 0.9)
+_NGRAM_SIZES = (1, 2, 4, 8)
+# For a match of 1, 2-3, 4-7, 8-15 and more tokens: how often the next guess is right, before any is seen.
+_PRIOR_HIT_RATES = (0.25, 0.4, 0.65, 0.85, 0.93)
 _PRIOR_WEIGHT = 3
 
 
@@ -57,4 +57,4 @@ class Drafter:
 
 
 def _bucket(matched: int) -> int:
-    return min(matched.bit_length() - 2, len(_PRIOR_HIT_RATES) - 1)
+    return min(matched.bit_length() - 1, len(_PRIOR_HIT_RATES) - 1)

@@ -12,8 +12,6 @@ from slm_cli.decode.request import Draft, Event, Request
 _SCORED_TOKENS = 256  # in one step; each takes a whole row of logits on the host
 # Of a step's prefill. Long prompts get at least this, and no more while a live client is waiting for tokens.
 _LONG_PROMPT_SHARE = 1 / 4
-# What one more row costs, as a share of a pass of one row. A guess must be likelier than this to pay.
-_ROW_COST = 0.3
 
 
 class Launched(NamedTuple):
@@ -106,7 +104,7 @@ def _chunks(backend: Backend, batch: list[Entry], wanted: dict[Entry, int], budg
 def _guesses(backend: Backend, spans: dict[Entry, Span], cache_length: int) -> dict[Entry, list[int]]:
     """The more rows a pass has, the less of its time goes on the weights, and the surer a guess must be."""
     rows, guesses = sum([len(span.tokens) for span in spans.values()]), {}
-    min_chance = rows * _ROW_COST / (1 + (rows - 1) * _ROW_COST)
+    min_chance = rows * backend.row_cost / (1 + (rows - 1) * backend.row_cost)
     share = (backend.draft_rows - rows) // len(spans)
     for entry, span in spans.items():
         request = entry.request

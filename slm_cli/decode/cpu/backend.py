@@ -17,7 +17,7 @@ from slm_cli.decode.cpu.forward import MAX_OWN_ROWS, ForwardPass
 from slm_cli.decode.cpu.layout import MAX_TILE, SAMPLING_BLOCK, zeros
 from slm_cli.decode.cpu.native import kernel
 from slm_cli.decode.cpu.thread_pool import Program, ThreadPool
-from slm_cli.decode.cpu.weights import Weights
+from slm_cli.decode.cpu.weights import CACHED_PARAMETERS, Weights
 from slm_cli.decode.sampler import Sampler, sample_logits
 from slm_cli.errors import UsageError
 from slm_cli.machine import usable_cpus
@@ -50,6 +50,8 @@ class CpuBackend(Backend):
             raise UsageError(f"The number of threads must be at least 1, not {threads}.")
         self.config = config
         multiplied = count_parameters(config) - count_table_parameters(config)
+        if multiplied >= CACHED_PARAMETERS:  # a pass mostly waits for memory, and more rows fill that time
+            self.row_cost = 0.15
         worthwhile = 1 + multiplied // config.n_layer // _WEIGHTS_PER_THREAD
         self.pool = ThreadPool(min(threads or min(worthwhile, _MAX_DEFAULT_THREADS), usable_cpus()))
         self._weights = Weights(config, weights, quantize is not None, self.pool)

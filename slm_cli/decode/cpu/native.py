@@ -61,7 +61,9 @@ def _machine_code(name: str, variant: tuple[object, ...], symbol: str) -> bytes:
         stored = path.read_bytes()
         if stored[:8] == xxhash.xxh3_64_digest(stored[8:]):
             return stored[8:]
-    _say_once(logging.INFO, "Compiling the CPU kernels for this machine. It takes a few seconds, once.")
+    _say_once(
+        logging.INFO, "Compiling CPU kernels for this kind of model. Only the first run waits for that."
+    )
     from slm_cli.decode.cpu.kernels.build import assemble, lower
 
     code = assemble(lower(name, variant, symbol))

@@ -13,8 +13,8 @@ from slm_cli.decode.cpu.layout import GROUP, GROUP_BYTES, padded, zeros
 from slm_cli.decode.cpu.native import has_wide_vectors, kernel
 from slm_cli.decode.cpu.thread_pool import Call, Phase, Program, ThreadPool
 
-BF12_MIN_PARAMETERS = 24_000_000
-"""bf16 models with fewer weights fit in the CPU's cache, and are fast enough with exact fp32 arithmetic."""
+CACHED_PARAMETERS = 24_000_000
+"""A model with fewer weights fits in the CPU's cache. In bf16, it keeps exact fp32 arithmetic."""
 
 _FORMATS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SLAB = 1 << 19  # weights that a thread converts at a time, few enough to stay in its cache
@@ -57,7 +57,7 @@ class Weights:
         table = tensor_table(config)
         self._count = count_parameters(config)
         read_per_token = self._count - count_table_parameters(config)
-        self._use_bf12 = read_per_token >= BF12_MIN_PARAMETERS and has_wide_vectors()
+        self._use_bf12 = read_per_token >= CACHED_PARAMETERS and has_wide_vectors()
         self._arena = np.empty(0, np.uint8)
         linears = [
             step for step in (*fused.body(config), fused.head(config)) if isinstance(step, fused.Linear)

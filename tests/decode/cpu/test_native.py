@@ -76,7 +76,7 @@ from slm_cli.decode.backend import Span
 from slm_cli.decode.cpu.backend import CpuBackend
 from slm_cli.decode.cpu.kernels import build
 from slm_cli.decode.cpu import weights
-weights.BF12_MIN_PARAMETERS, code, results, assemble = 0, [], [], build.assemble
+weights.CACHED_PARAMETERS, code, results, assemble = 0, [], [], build.assemble
 build.assemble = lambda module: code.append(str(module)) or assemble(module)
 for config, weights, tokens, quantize in pickle.load(sys.stdin.buffer):
     backend = CpuBackend(config, weights, quantize=quantize, threads=2)

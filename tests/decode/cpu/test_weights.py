@@ -17,7 +17,7 @@ def as_bf16(weights):
 def bf12(monkeypatch):
     if not has_wide_vectors():
         pytest.skip("bf12 needs AVX2")
-    monkeypatch.setattr("slm_cli.decode.cpu.weights.BF12_MIN_PARAMETERS", 0)
+    monkeypatch.setattr("slm_cli.decode.cpu.weights.CACHED_PARAMETERS", 0)
 
 
 @pytest.mark.parametrize("name", ["cyberslm", "gpt2", "smolgpt"])
