@@ -12,6 +12,7 @@ LEAN_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfas
 """glibc's caches of small blocks pin the gaps between tensors, which nearly doubles the memory that
 activations take on a CPU. This turns them off, but only for a process that starts with it."""
 
+_RESTARTED = "SLM_RESTARTED"
 _LARGE_MODEL = 10_000_000  # parameters, without the embedding
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
@@ -21,7 +22,13 @@ def restart_if_large(recipe: Recipe) -> None:
     if sys.platform != "linux" or sys.argv[1:2] != ["train"] or LEAN_MALLOC.keys() & os.environ.keys():
         return
     if recipe.train.init_from or _is_large(recipe):
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | LEAN_MALLOC)
+        os.execve(
+            sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | LEAN_MALLOC | {_RESTARTED: "1"}
+        )
+
+
+def has_restarted() -> bool:
+    return _RESTARTED in os.environ
 
 
 def _is_large(recipe: Recipe) -> bool:

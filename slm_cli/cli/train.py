@@ -81,6 +81,7 @@ def train(
     Ctrl-C saves the run and stops. To resume it, repeat the command or give its folder as RECIPE.
     """
     started = time.time()
+    from slm_cli.cli.allocator import has_restarted, restart_if_large
     from slm_cli.train.recipe_file import open_recipe, option_assignments
 
     given = option_assignments(
@@ -94,12 +95,12 @@ def train(
         init_from=init_from,
         base=base,
     )
+    if has_restarted():  # the recipe's notices have been shown. `_run` turns notices on again.
+        show_notices(logging.ERROR)
     loaded = open_recipe(recipe, [*parse_assignments(settings), *given])
     if dry_run:
         _show_dry_run(loaded, device, nproc)
         return
-    from slm_cli.cli.allocator import restart_if_large
-
     restart_if_large(loaded)
     if nproc > 1:
         from slm_cli.cli.launch import launch

@@ -86,10 +86,7 @@ def comparable_groups(runs: Sequence[RunHistory]) -> list[Group]:
     scored = [run for run in runs if run.info and run.best_val_loss is not None]
     groups: list[Group] = []
     for run in sorted(scored, key=lambda run: "validation" not in run.info):  # older runs can only join
-        group = next(
-            (group for group in groups if all(_is_comparable(run, each) for each in group.runs)), None
-        )
-        if group:
+        if group := next((group for group in groups if _may_join(run, group)), None):
             group.runs.append(run)
         else:
             groups.append(Group([run]))
@@ -123,6 +120,12 @@ def _matches(name: str) -> list[Path]:
     if not matches:
         raise SlmError(f"{name}: no such folder. Give the folders that slm train wrote, such as runs/tiny.")
     return matches
+
+
+def _may_join(run: RunHistory, group: Group) -> bool:
+    """An older run does not record its bytes per token, so it has no place among several vocabularies."""
+    has_measure = "validation" in run.info or not group.is_per_byte
+    return has_measure and any(_is_comparable(run, each) for each in group.runs)
 
 
 def _is_comparable(first: RunHistory, second: RunHistory) -> bool:

@@ -111,7 +111,9 @@ def _last_question(tokenizer: Tokenizer, ids: list[int]) -> str:
 
 
 def _passages(corpus: Corpus, length: int) -> Iterator[Preview]:
-    step = max(len(corpus) // _HELD_OUT_PROMPTS, length)
+    step, bos = max(len(corpus) // _HELD_OUT_PROMPTS, length), corpus.tokenizer.window_bos
     for start in range(0, len(corpus), step)[:_HELD_OUT_PROMPTS]:
         ids = corpus.read(start, start + length).tolist()
+        if bos is not None and ids[0] != bos:
+            ids = [bos, *ids]
         yield Preview("Held out", corpus.tokenizer.decode(ids), ids, is_turn=False)

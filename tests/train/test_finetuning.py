@@ -182,6 +182,19 @@ def test_the_closing_report_shows_held_out_prompts_before_and_after(slm, chat_mo
     assert result.before_after[0].prompt.encode() not in Path("shared.safetensors").read_bytes()
 
 
+def test_tuning_on_text_gives_the_model_its_bos_in_training_eval_and_the_report(slm):
+    base = load_native(Path("base.safetensors"))
+    save_native(Path("bos.safetensors"), base.config, base.tensors, base.tokenizer.with_settings(bos_id=1))
+    result = tune(
+        "tiny", "data.source=corpus.txt", "train.steps=2", "train.eval_tokens=1M", base="bos.safetensors"
+    )
+    assert [
+        each.ids[0] for each in previews.read_previews(load_native(Path("run/latest.safetensors")).state)
+    ] == [1] * 3
+    scored = json.loads(slm("eval", "--ckpt=run", "--backend=torch", "--json").out)
+    assert scored["loss"] == pytest.approx(result.rows[-1]["val_loss"], rel=1e-5)
+
+
 def test_a_long_conversation_keeps_its_reply_and_short_ones_keep_small_batches(batches):
     write_tuning_project(block_size=4096)
     write_rows("chat.jsonl", [*CHATS, {"prompt": "word " * 300, "completion": "The very end."}])
