@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import typer
 
-from slm_cli import __version__
 from slm_cli.arch.config import ModelConfig
 from slm_cli.cli.app import app, main
 from slm_cli.recipe import SECTIONS, shipped_recipes
@@ -86,7 +85,7 @@ def test_every_command_has_only_real_options(name):
         command = root.commands.get(arguments[0], root)
         options = {option for param in command.params for option in param.opts}
         assert {word for word in arguments if word.startswith("--")} <= options, arguments
-        assert command is not root or arguments[0] in ("--version", __version__)
+        assert command is not root or arguments == ["--version"]
 
 
 def test_the_pages_can_be_followed_in_one_folder():
