@@ -39,7 +39,7 @@ def kernel(name: str, *variant: object) -> int:
 
 
 def has_wide_vectors() -> bool:
-    """Whether this CPU has arithmetic to spare while it waits for memory."""
+    """Whether this CPU unpacks bf12 faster than it reads it, and multiplies int16 faster than floats."""
     features = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
     return "+avx2" in features.split(",")
 

@@ -80,9 +80,9 @@ def _int8_values(b: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
 
     totals = fold(b, ir.IRBuilder.add, b.add(first, second), _SUMS if SUMS_IN_INT16 else 1)
     starts = b.mul(totals, totals.type(-WEIGHT_BIAS))
-    write(
-        b, offset(b, target, GROUP), b.trunc(starts, ir.VectorType(I16, _SUMS)) if SUMS_IN_INT16 else starts
-    )
+    if SUMS_IN_INT16:
+        starts = b.trunc(starts, ir.VectorType(I16, _SUMS))
+    write(b, offset(b, target, GROUP), starts)
 
 
 _EMITTERS = {

@@ -126,7 +126,10 @@ def matmul(format: str) -> Kernel:
         addends, packed = _shard_areas(buffer + part * buffer_stride, all_rows, first, groups * input_bytes)
         sums = scratch + part * scratch_stride
         panels = ceil_div(2 * outputs if is_gated(epilogue) else outputs, PANEL)
-        start, stop = panels * thread // threads, panels * (thread + 1) // threads
+        # Threads divide the pairs of a panel and a tile of rows, as a narrow matrix has few panels to share.
+        tiles = ceil_div(rows, TILE)
+        first_pair, end_pair = panels * tiles * thread // threads, panels * tiles * (thread + 1) // threads
+        start, stop = first_pair // tiles, ceil_div(end_pair, tiles)
         panel_bytes, x_step = groups * stored_bytes, rows * input_bytes
 
         # A core fetches several distant streams from memory half again as fast as a single one. So with few
@@ -148,7 +151,6 @@ def matmul(format: str) -> Kernel:
                     cells, rows, addends, panel + stream * run, outputs, bias, epilogue, out, stride
                 )
 
-        tiles = ceil_div(rows, TILE)
         tile_rows, larger_tiles = divmod(rows, tiles)
         # The tiles share the prefetching of the next weights, so that the memory bus is never idle.
         share = ceil_div(stored_bytes, tiles)
@@ -160,24 +162,12 @@ def matmul(format: str) -> Kernel:
                 unpacked = as_bytes(sums + TILE * GROUP)
                 unpack_bf12(w, unpacked, groups)
                 w = unpacked
-            row = 0
-            for index in range(tiles):
+            for index in range(max(0, first_pair - panel * tiles), min(tiles, end_pair - panel * tiles)):
+                row = index * tile_rows + min(index, larger_tiles)
                 count = tile_rows + 1 if index < larger_tiles else tile_rows
-                tile(
-                    count,
-                    sums,
-                    groups,
-                    w,
-                    tile_bytes,
-                    packed + row * input_bytes,
-                    x_step,
-                    ahead,
-                    share,
-                    tiles,
-                )
-                target = out + row * stride
+                x, target = packed + row * input_bytes, out + row * stride
+                tile(count, sums, groups, w, tile_bytes, x, x_step, ahead, share, tiles)
                 _write_outputs(sums, count, addends + row, panel, outputs, bias, epilogue, target, stride)
                 ahead = ahead + groups * share
-                row += count
 
     return kernel

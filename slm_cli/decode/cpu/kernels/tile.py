@@ -1,4 +1,4 @@
-"""The GEMM microkernel: a panel of weights times a few rows, with every accumulator in a register.
+"""The GEMM microkernel: a panel of weights times a few rows, with its accumulators in registers.
 
 Matrices and attention both use it, for one token or for many. A lane owns one output and adds its
 terms in a fixed order, so the result for a row is the same in a tile of any size.
@@ -34,6 +34,8 @@ _FEW_ROWS = 2  # too few accumulators to hide the FMA latency, so a tile runs tw
 
 Cells = list[ir.Value]
 """Variables for one panel's sums, two for each row."""
+
+_Add = Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]  # (b, sums, weights, inputs)
 
 
 class _Stream(NamedTuple):
@@ -176,28 +178,35 @@ def _sum_int16(b: ir.IRBuilder, format: str, inputs: ir.Value, streams: list[_St
 
 def _sum_int8(b: ir.IRBuilder, inputs: ir.Value, streams: list[_Stream]) -> None:
     """Without a dot instruction, a segment is summed in 16 bits, which nearly halves the multiplications."""
-    starts, add = offset(b, inputs, GROUP), dot.add_byte_pairs if dot.SUMS_IN_INT16 else dot.add_quads
+    starts = offset(b, inputs, GROUP)
     if not dot.SUMS_IN_INT16:
         for stream in streams:
             _start_sums(b, stream.totals, starts)
+        with cgutils.for_range(b, I64(dot.SEGMENTS)) as segment:
+            _add_segment(b, dot.add_quads, segment.index, inputs, streams)
+        return
     with cgutils.for_range(b, I64(dot.SEGMENTS)) as segment:
-        x = _nth(b, inputs, segment.index, 4)
-        sums = [stream.totals for stream in streams]
-        if dot.SUMS_IN_INT16:
-            sums = [[cgutils.alloca_once(b, INTS) for _ in cells] for cells in sums]
-            for cells in sums:
-                _start_sums(b, cells, _nth(b, starts, segment.index, 4))
-        for step in range(SEGMENT_STEPS):
-            for stream, cells in zip(streams, sums, strict=True):
-                _prefetch(b, stream, b.add(b.mul(segment.index, I64(SEGMENT_STEPS)), I64(step)), STEP_BYTES)
-                first = _nth(b, stream.weights, segment.index, SEGMENT_STEPS * STEP_BYTES)
-                _step(
-                    b, add, cells, _read_step(b, first, step), offset(b, x, 4 * dot.SEGMENTS * step), "int8"
-                )
-        if dot.SUMS_IN_INT16:
-            for stream, cells in zip(streams, sums, strict=True):
-                for total, cell in zip(stream.totals, cells, strict=True):
-                    b.store(dot.add_pairs(b, b.load(total), b.load(cell), dot.SHORTS(1)), total)
+        narrow = [
+            each._replace(totals=[cgutils.alloca_once(b, INTS) for _ in each.totals]) for each in streams
+        ]
+        for stream in narrow:
+            _start_sums(b, stream.totals, _nth(b, starts, segment.index, 4))
+        _add_segment(b, dot.add_byte_pairs, segment.index, inputs, narrow)
+        for stream, halves in zip(streams, narrow, strict=True):
+            for total, cell in zip(stream.totals, halves.totals, strict=True):
+                b.store(dot.add_pairs(b, b.load(total), b.load(cell), dot.SHORTS(1)), total)
+
+
+def _add_segment(
+    b: ir.IRBuilder, add: _Add, segment: ir.Value, inputs: ir.Value, streams: list[_Stream]
+) -> None:
+    for index in range(SEGMENT_STEPS):
+        step = b.add(b.mul(segment, I64(SEGMENT_STEPS)), I64(index))
+        x = offset(b, _nth(b, inputs, segment, 4), 4 * dot.SEGMENTS * index)
+        for stream in streams:
+            _prefetch(b, stream, step, STEP_BYTES)
+            first = _nth(b, stream.weights, segment, SEGMENT_STEPS * STEP_BYTES)
+            _step(b, add, stream.totals, _read_step(b, first, index), x, "int8")
 
 
 def _start_sums(b: ir.IRBuilder, cells: Cells, starts: ir.Value) -> None:
@@ -206,12 +215,7 @@ def _start_sums(b: ir.IRBuilder, cells: Cells, starts: ir.Value) -> None:
 
 
 def _step(
-    b: ir.IRBuilder,
-    add: Callable[..., ir.Value],
-    cells: Cells,
-    weights: list[Any],
-    inputs: ir.Value,
-    format: str,
+    b: ir.IRBuilder, add: _Add, cells: Cells, weights: list[Any], inputs: ir.Value, format: str
 ) -> None:
     """A rank-one update: 32 bits of each row's inputs go to every lane, and meet two vectors of weights."""
     for row in range(len(cells) // 2):
