@@ -124,7 +124,7 @@ def _architecture(config: ModelConfig, training: Mapping[str, Any] | None) -> st
     has_own_code = preset in FAMILIES and zoo.PRESETS[preset].norm_eps == config.norm_eps
     if preset and has_own_code and _exact_family(config, [FAMILIES[preset]]):
         return preset
-    return _exact_family(config, TRANSFORMERS_FAMILIES) or preset or "custom"
+    return _exact_family(config, [*TRANSFORMERS_FAMILIES, FAMILIES["nanogpt"]]) or preset or "custom"
 
 
 def _exact_family(config: ModelConfig, candidates: list[Family]) -> str | None:

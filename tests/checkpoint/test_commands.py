@@ -414,6 +414,7 @@ def test_reading_never_imports_torch(tmp_path):
         ("cyberslm", {"n_kv_head": 8, "norm_eps": 1e-5}, "llama"),  # as SmolLM2-1.7B
         ("cyberslm", {"qkv_bias": True}, "qwen2"),
         ("cyberslm", {"qk_norm": True}, "qwen3"),
+        ("gpt2", {"activation": "gelu", "norm_bias": False, "qkv_bias": False, "bias": False}, "nanogpt"),
     ],
 )
 def test_a_converted_model_is_not_named_after_a_preset_that_it_only_resembles(
