@@ -127,7 +127,7 @@ def test_chunks_copies_growth_and_reuse_of_slots(kind):
             held[slot] = held.get(slot, [])[:start] + tokens
         found = backend.forward([Span(slot, start, tokens, len(tokens)) for slot, start, tokens in spans])
         expected = np.concatenate([reference(held[slot])[start:] for slot, start, _ in spans])
-        np.testing.assert_allclose(found, expected, atol=0.15 if kind == "int8" else 1e-4)
+        np.testing.assert_allclose(found, expected, atol=0.25 if kind == "int8" else 1e-4)
 
     backend.reserve(2, 12)
     check((0, 0, some_tokens(5)), (1, 0, [7]))

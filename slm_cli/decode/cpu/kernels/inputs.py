@@ -23,7 +23,7 @@ from slm_cli.decode.cpu.layout import GROUP, INPUT_BYTES
 _GROUP_OF_FLOATS = ir.VectorType(ir.FloatType(), GROUP)
 _TINY = 1e-30  # keeps the scale of a group of zeros above zero
 _SUMS = 2 * SEGMENTS  # the 16-bit sums of an int8 group; pairs that are so many apart meet in one
-_PAIR_LIMIT = 127  # for the sum of two magnitudes, which then fit in 16 bits when multiplied by any byte
+_BYTE_LIMIT = 127
 
 
 def scale_offset(format: str) -> int:
@@ -67,10 +67,13 @@ def _int16_values(b: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
 def _int8_scale(b: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
     emit_rotation(b, source)
     group = read(b, source, _GROUP_OF_FLOATS)
-    norms = float_call(b, "sqrt", _sum_of_squares(b, group, _SUMS))
-    pair_sizes = fold(b, larger, b.fadd(*halves(b, float_call(b, "fabs", group))), _SUMS)
-    scales = b.fmul(norms, norms.type(1 / INT8_INPUT_NORM)), b.fmul(pair_sizes, norms.type(1 / _PAIR_LIMIT))
-    write(b, offset(b, target, scale_offset("int8")), fold(b, larger, larger(b, *scales)))
+    peaks = larger(b, *halves(b, float_call(b, "fabs", group)))
+    if SUMS_IN_INT16:  # a pair's sum with any two unsigned bytes must fit, and so must a whole segment's
+        peaks = fold(b, larger, larger(b, peaks, float_call(b, "fabs", b.fadd(*halves(b, group)))), _SUMS)
+        norms = float_call(b, "sqrt", _sum_of_squares(b, group, _SUMS))
+        peaks = larger(b, peaks, b.fmul(norms, norms.type(_BYTE_LIMIT / INT8_INPUT_NORM)))
+    peak = larger(b, fold(b, larger, peaks), ir.VectorType(ir.FloatType(), 1)(_TINY))
+    write(b, offset(b, target, scale_offset("int8")), b.fmul(peak, peak.type(1 / _BYTE_LIMIT)))
 
 
 def _int8_values(b: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:

@@ -7,7 +7,7 @@ segment has every SEGMENTS-th of them, because inputs are cheap to measure that 
 from llvmlite import ir  # noqa: I001
 from numba import types
 
-from slm_cli.decode.cpu.kernels.dot import INT8_WEIGHT_NORM, SEGMENTS, WEIGHT_BIAS
+from slm_cli.decode.cpu.kernels.dot import INT8_WEIGHT_NORM, SEGMENTS, SUMS_IN_INT16, WEIGHT_BIAS
 from slm_cli.decode.cpu.kernels.formats import (
     COLUMN_BYTES, PAIRS, PANEL, STEP_BYTES, column_loader, store_scales,
 )  # fmt: skip
@@ -69,7 +69,9 @@ def _measure(columns: Floats) -> tuple[Vector, Vector]:
             squares, own_peak = fma(weights, weights, squares), maximum(own_peak, absolute(weights))
         peak, largest_squares = maximum(peak, own_peak), maximum(largest_squares, squares)
         all_squares = all_squares + squares
-    scale = maximum(peak * (_ROUND_UP / 127.4), sqrt(largest_squares) * (_ROUND_UP / INT8_WEIGHT_NORM))
+    scale = peak * (_ROUND_UP / 127.4)
+    if SUMS_IN_INT16:
+        scale = maximum(scale, sqrt(largest_squares) * (_ROUND_UP / INT8_WEIGHT_NORM))
     return fma(all_squares, 0.0, scale), all_squares
 
 
