@@ -24,10 +24,7 @@ SEGMENTS = 4
 # Scales keep the sums from overflowing. By Cauchy-Schwarz, a sum is at most the product of the norms of its
 # weights and its inputs, so those norms are limited, with a little left over for rounding. After a rotation,
 # that costs hardly any more precision than limiting each value does.
-INT8_WEIGHT_NORM, INT8_INPUT_NORM = (
-    200,
-    160,
-)  # of eight values, whose sum must fit in 16 bits if SUMS_IN_INT16
+INT8_WEIGHT_NORM, INT8_INPUT_NORM = 200, 160  # of eight values, where their sum has 16 bits
 INT16_WEIGHT_NORM, INT16_INPUT_NORM = 65400, 32760  # of a group, whose sum must fit in 32 bits
 
 
