@@ -15,6 +15,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from slm_cli.text.chat import shared_prefix
 from tests.install.journey import GREEDY, NEW_TOKENS, TEXTS, write_hugging_face_folder
 
 ROOT = Path(__file__).parents[2]
@@ -59,7 +60,7 @@ def emulated_python():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
     needed = [line for line in declared if Requirement(line).name not in NOT_NEEDED_TO_GENERATE]
     uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable]
-    uv += ["--python-platform=aarch64-manylinux_2_28", "--only-binary=:all:"]
+    uv += ["--python-platform=aarch64-manylinux_2_34", "--only-binary=:all:"]
     uv += [f"--python-version={interpreter.name.removeprefix('python')}"]
     subprocess.run([*uv, "--target", site, "--constraint", ROOT / "constraints.txt", *needed], check=True)
     command = [qemu / "usr/bin/qemu-aarch64-static", "-cpu", "neoverse-n1", "-L", system, interpreter]
@@ -72,8 +73,18 @@ def emulated_python():
 def generate(python, variables, folder, *options):
     command = [*python, "-m", "slm_cli", "generate", "--backend=cpu", "--prompts-file=prompts.txt"]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "SLM_CACHE": str(folder / "cache")} | variables
-    out = subprocess.check_output([*command, *GREEDY, *options], cwd=folder, env=environment)
-    return [json.loads(line)["token_ids"] for line in out.splitlines()]
+    out = subprocess.check_output([*command, *GREEDY, "--logprobs", *options], cwd=folder, env=environment)
+    return [json.loads(line) for line in out.splitlines()]
+
+
+def check(got, wanted, is_int8):
+    """int8 rounds in its own way on each kind of CPU, so there a near tie may send the text elsewhere."""
+    assert len(got["token_ids"]) == len(wanted["token_ids"]) == NEW_TOKENS
+    same = shared_prefix(got["token_ids"], wanted["token_ids"])
+    assert is_int8 or same == NEW_TOKENS, f"{got}, but {wanted} here"
+    for theirs, ours in list(zip(got["logprobs"], wanted["logprobs"], strict=True))[: same + 1]:
+        assert abs(theirs - ours) < (0.15 if is_int8 else 1e-3), f"{got}, but {wanted} here"
+    return same
 
 
 def main():
@@ -90,9 +101,8 @@ def main():
         for options in (["--ckpt=fp32"], ["--ckpt=bf16"], ["--ckpt=fp32", "--quantize=int8"]):
             wanted = generate([sys.executable], {}, folder, *options)
             got = generate(python, variables, folder, *options)
-            assert [len(ids) for ids in wanted] == [NEW_TOKENS] * len(prompts)
-            assert got == wanted, f"{options}: {got} on {cpu}, but {wanted} here"
-            print(f"{' '.join(options)}: the same tokens on {cpu}", flush=True)
+            same = [check(*pair, "--quantize=int8" in options) for pair in zip(got, wanted, strict=True)]
+            print(f"{' '.join(options)}: {same} of {NEW_TOKENS} tokens are the same on {cpu}", flush=True)
 
 
 if __name__ == "__main__":
