@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -22,6 +23,12 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """No test cuts the power, and a synced file is slow both to write and to remove."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
 def _library_logging():
     """Undo the command line's log handler, so that `caplog` sees notices in the next test."""
     yield
@@ -42,6 +49,11 @@ def slm(capsys):
         return SimpleNamespace(out=out, err=err)
 
     return run
+
+
+def pytest_configure():
+    """Most objects here belong to imported libraries, and the collector would walk them again and again."""
+    gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):

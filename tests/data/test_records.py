@@ -224,7 +224,7 @@ def test_a_row_labelled_false_is_skipped_and_counted(prepared, field, no, yes, k
         ({"messages": [user("q", tool_calls=[FUNCTION]), A]}, "only a reply can have tool_calls"),
         ({"messages": [Q, reply("", tool_calls=[{"name": "f", "arguments": "{x"}])]}, "arguments of f"),
         ({"messages": [Q, A], "tools": "a calculator"}, "tools should be a JSON list"),
-        ({"messages": [Q, A], "chat_template_kwargs": {"persona": "pirate"}}, '"persona"'),
+        ({"messages": [Q, A], "chat_template_kwargs": {"persona": "pirate"}}, "no switch 'persona'"),
         ({"question": "q", "choices": ["a", "b"], "answer": 0}, '"choices"'),
     ],
 )

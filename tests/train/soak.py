@@ -8,10 +8,11 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import chdir
 from pathlib import Path
 
 from slm_cli.train.metrics import read_rows
-from tests.runs import assert_identical, command, start, write_project
+from tests.runs import assert_identical, command, run, start, write_project
 
 STEPS_PER_KILL = 12
 
@@ -28,8 +29,8 @@ def soak(folder, kills):
                 break
         return process
 
-    whole = launch("whole")
-    whole.communicate()
+    with chdir(folder):
+        run(*settings, out="whole")
     step_seconds = read_rows(folder / "whole/metrics.jsonl", 10**9)[0][-1]["seconds"] / (
         STEPS_PER_KILL * kills + 60
     )
@@ -42,7 +43,7 @@ def soak(folder, kills):
         made += process.returncode == -signal.SIGKILL
     last = launch("killed")
     last.communicate()
-    assert (whole.returncode, last.returncode) == (0, 0)
+    assert last.returncode == 0
     assert_identical(folder / "killed", folder / "whole")
     assert not list((folder / "killed").glob(".slm-partial*"))
     return made

@@ -25,7 +25,8 @@ def test_minigpt_learns_its_two_sentences(slm):
 @pytest.mark.parametrize("preset", ["smolgpt", "cyberslm", "gpt2"])
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_every_preset_learns(here, preset, optimizer):
-    run(f"model.preset={preset}", f"train.optimizer={optimizer}", "train.steps=100")
+    seldom = ("train.eval_every=100", "train.save_every=100")
+    run(f"model.preset={preset}", f"train.optimizer={optimizer}", "train.steps=100", *seldom)
     losses = column(here / "run", "val_loss")
     assert losses[0] > 5 > 2 > losses[-1]
 

@@ -40,22 +40,16 @@ def assert_same_curve(first, second):
         assert column(first, name) == pytest.approx(column(second, name), abs=2e-3)
 
 
-def test_two_ranks_share_dpo_with_adapters(here):
+@pytest.mark.parametrize(("nproc", "number"), [("1", signal.SIGTERM), ("2", signal.SIGINT)])
+def test_a_signal_saves_and_says_how_to_go_on(here, nproc, number):
+    is_fine_tune = nproc == "1"  # which starts itself again, under the lean allocator
     write_tuning_project()
-    # Three pairs do not divide between the ranks, and one held-out pair leaves a rank without any.
-    settings = ("train.lora_rank=4", "train.batch_tokens=384", "train.micro_batch=1", "train.eval_tokens=1")
-    settings += ("train.steps=3", "train.lr=0.003", "train.precision=fp32")
-    tune("dpo", *settings, out="alone")
-    options = ("--init-from=base.safetensors", "--data=dpo.jsonl", "--out=run", "--device=cpu", "--nproc=2")
-    finish(start("train", "dpo", *options, *(f"--set={setting}" for setting in settings)))
-    assert_same_curve(here / "run", here / "alone")
-
-
-@pytest.mark.parametrize("nproc", ["1", "2"])
-def test_ctrl_c_saves_and_says_how_to_go_on(here, nproc):
-    process = started(here, *ENDLESS, "--nproc", nproc)
-    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
-    err = finish(process, 130)
+    base = ["--init-from=base.safetensors"] if is_fine_tune else []
+    process = started(here, *ENDLESS, "--nproc", nproc, *base)
+    if sys.platform == "linux":
+        assert (psutil.Process(process.pid).environ().keys() >= LEAN_MALLOC.keys()) == is_fine_tune
+    os.killpg(process.pid, number)  # as a terminal or a scheduler does
+    err = finish(process, 128 + number)
     assert f"saved step {load_native(here / 'run/latest.safetensors').step:,} of" in err
     assert "The same command goes on" in err
 
@@ -71,49 +65,46 @@ def test_ctrl_c_twice_leaves_at_once_with_the_last_save_whole(here):
 
 
 def test_kills_at_random_instants_lose_nothing(here):
-    assert soak(here, kills=3) == 3
+    assert soak(here, kills=2) == 2  # `make soak` makes a hundred
 
 
-def test_two_ranks_follow_one_and_hand_the_run_over(here):
-    run(*UNEVEN, out="one")
-    finish(start(*command(*UNEVEN), "--nproc", "2"))
-    assert_same_curve(here / "run", here / "one")
-    for folder in ("one", "run"):
-        run(*UNEVEN, "train.steps=18", out=folder)
-    assert_same_curve(here / "run", here / "one")
-
-
-def test_two_torchrun_agents_resume_the_run_of_one_process(here):
-    for folder in ("one", "run"):
-        run(*UNEVEN, out=folder)
-    run(*UNEVEN, "train.steps=18", out="one")
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return str(probe.getsockname()[1])
+
+
+def test_two_torchrun_agents_extend_one_process_s_run_of_dpo_with_adapters(here):
+    write_tuning_project()
+    # Three pairs do not divide between the ranks, and one held-out pair leaves a rank without any.
+    settings = ("train.lora_rank=4", "train.batch_tokens=384", "train.micro_batch=1", "train.eval_tokens=1")
+    settings += ("train.lr=0.003", "train.log_every=1")
+    for folder in ("alone", "run"):
+        tune("dpo", *settings, "train.steps=1", out=folder)
+    tune("dpo", *settings, "train.steps=4", out="alone")  # the new steps' pairs have yet to be scored
     torchrun = [
         "-m",
         "torch.distributed.run",
         "--nnodes=2",
         "--master-addr=127.0.0.1",
-        f"--master-port={port}",
+        f"--master-port={free_port()}",
     ]
-    agents = [
-        start(*command(*UNEVEN, "train.steps=18"), launcher=[*torchrun, f"--node-rank={n}"]) for n in (0, 1)
-    ]
-    for agent in agents:
+    extend = ("train", "run", "--device=cpu", "--set=train.steps=4")
+    for agent in [start(*extend, launcher=[*torchrun, f"--node-rank={n}"]) for n in (0, 1)]:
         finish(agent)
-    assert_same_curve(here / "run", here / "one")
+    assert load_native(here / "run/latest.safetensors").info["ranks"] == 2
+    assert_same_curve(here / "run", here / "alone")
 
 
-def test_the_tasks_of_srun_make_one_run(here):
-    run(*UNEVEN, out="one")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    job = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    tasks = [start(*command(*UNEVEN), env=job | {"SLURM_PROCID": n, "SLURM_LOCALID": n}) for n in "01"]
+def test_the_tasks_of_srun_make_one_run_with_sparse_gradients_and_hand_it_over(here):
+    settings = (*UNEVEN, "model.preset=sprint", "model.ngram_rows=5003")
+    run(*settings, out="one")
+    job = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    tasks = [start(*command(*settings), env=job | {"SLURM_PROCID": n, "SLURM_LOCALID": n}) for n in "01"]
     assert ["Trained in" in finish(task) for task in tasks] == [True, False]
     assert load_native(here / "run/latest.safetensors").info["ranks"] == 2
+    for folder in ("one", "run"):
+        run(*settings, "train.steps=18", out=folder)
     assert_same_curve(here / "run", here / "one")
 
 
@@ -125,13 +116,3 @@ def test_a_dead_rank_ends_the_others(here):
     ranks[1].kill()
     assert "The same command resumes" in finish(process, 1)
     assert not any(rank.is_running() for rank in ranks)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="tunes glibc")
-def test_a_fine_tune_goes_on_under_the_lean_allocator(here):
-    run(out="base")
-    process = started(here, *ENDLESS, "--init-from=base")
-    environment = psutil.Process(process.pid).environ()
-    process.terminate()
-    finish(process, 143)
-    assert environment.keys() >= LEAN_MALLOC.keys()

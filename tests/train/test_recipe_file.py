@@ -29,7 +29,6 @@ TUNED = ("train.init_from=base.safetensors", *SHORT)
 @pytest.fixture(autouse=True)
 def _quick_reports(monkeypatch):
     monkeypatch.setattr(run_module, "closing_sample", lambda *_: "")
-    monkeypatch.setattr("slm_cli.train.hardware._measure_matmul", lambda *_: 1e11)
     monkeypatch.setattr(previews, "_ANSWER_TOKENS", 2)
     monkeypatch.setattr(rehearsal, "_LONG_ANSWER_TOKENS", 3)
     monkeypatch.setattr(rehearsal, "_SHORT_ANSWER_TOKENS", 2)

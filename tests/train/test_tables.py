@@ -13,7 +13,7 @@ from slm_cli.checkpoint.native import load_native, save_native
 from slm_cli.errors import SlmError
 from slm_cli.train.step import TrainStep
 from slm_cli.train.tables import RowwiseRmsProp
-from tests.runs import At, assert_identical, column, command, run, start
+from tests.runs import At, assert_identical, column, command, run
 
 SPRINT = ("model.preset=sprint", "model.ngram_rows=5003")
 
@@ -77,16 +77,12 @@ def test_it_resumes_exactly_with_decay_dropout_and_an_average(here):
 
 @pytest.mark.parametrize(
     "change",
-    ["train.micro_batch=3", "train.activation_checkpointing=true", "train.precision=fp16", "2 processes"],
+    ["train.micro_batch=3", "train.activation_checkpointing=true", "train.precision=fp16"],
 )
 def test_the_way_of_running_does_not_change_what_is_learnt(here, change):
     settings = (*SPRINT, "train.steps=5")
     run(*settings, out="plain")
-    if change == "2 processes":
-        process = start(*command(*settings, "train.micro_batch=3"), "--nproc=2")
-        assert process.wait() == 0, process.stderr.read()
-    else:
-        run(*settings, change)
+    run(*settings, change)
     losses = column(here / "plain", "val_loss")
     assert column(here / "run", "val_loss") == pytest.approx(losses, abs=0.02 if "16" in change else 1e-3)
     assert losses[-1] < losses[0] - 0.3
