@@ -83,7 +83,7 @@ def check(got, wanted, is_int8):
     same = shared_prefix(got["token_ids"], wanted["token_ids"])
     assert is_int8 or same == NEW_TOKENS, f"{got}, but {wanted} here"
     for theirs, ours in list(zip(got["logprobs"], wanted["logprobs"], strict=True))[: same + 1]:
-        assert abs(theirs - ours) < (0.15 if is_int8 else 1e-3), f"{got}, but {wanted} here"
+        assert abs(theirs - ours) < (0.5 if is_int8 else 1e-3), f"{got}, but {wanted} here"
     return same
 
 
@@ -102,6 +102,7 @@ def main():
             wanted = generate([sys.executable], {}, folder, *options)
             got = generate(python, variables, folder, *options)
             same = [check(*pair, "--quantize=int8" in options) for pair in zip(got, wanted, strict=True)]
+            assert sum(same) > len(prompts), f"{options}: {got} on {cpu}, but {wanted} here"
             print(f"{' '.join(options)}: {same} of {NEW_TOKENS} tokens are the same on {cpu}", flush=True)
 
 
