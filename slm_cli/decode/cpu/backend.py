@@ -14,16 +14,17 @@ from slm_cli.decode import fused
 from slm_cli.decode.backend import Backend, Draws, Span
 from slm_cli.decode.cpu.cache import KVCache
 from slm_cli.decode.cpu.forward import MAX_OWN_ROWS, ForwardPass
-from slm_cli.decode.cpu.layout import MAX_TILE, SAMPLING_BLOCK, zeros
-from slm_cli.decode.cpu.native import kernel
+from slm_cli.decode.cpu.layout import INPUT_FORMATS, MAX_TILE, SAMPLING_BLOCK, zeros
+from slm_cli.decode.cpu.native import compile_together, kernel
 from slm_cli.decode.cpu.thread_pool import Program, ThreadPool
-from slm_cli.decode.cpu.weights import CACHED_PARAMETERS, Weights
+from slm_cli.decode.cpu.weights import INTEGER_FORMATS, Weights, fits_in_cache, formats_for
 from slm_cli.decode.sampler import Sampler, sample_logits
 from slm_cli.errors import UsageError
 from slm_cli.machine import usable_cpus
 
 _WEIGHTS_PER_THREAD = 100_000  # in a layer; with fewer, a thread waits longer than it works
 _MAX_DEFAULT_THREADS = 16  # these fill the memory bus
+_MAX_COMPILERS = 5  # more would only wait for the slowest kernel
 
 
 class CpuBackend(Backend):
@@ -50,9 +51,16 @@ class CpuBackend(Backend):
             raise UsageError(f"The number of threads must be at least 1, not {threads}.")
         self.config = config
         multiplied = count_parameters(config) - count_table_parameters(config)
-        if multiplied >= CACHED_PARAMETERS:  # a pass mostly waits for memory, and more rows fill that time
+        if not fits_in_cache(config):  # a pass mostly waits for memory, and more rows fill that time
             self.row_cost = 0.15
         worthwhile = 1 + multiplied // config.n_layer // _WEIGHTS_PER_THREAD
+        dtype_of = getattr(
+            weights, "dtype", lambda name: weights[name].dtype
+        )  # a checkpoint need not read it
+        formats = formats_for(config, quantize is not None, dtype_of("blocks.0.ffn.down.weight"))
+        compile_together(
+            _likely_kernels(*formats), min(threads or _MAX_COMPILERS, _MAX_COMPILERS, usable_cpus())
+        )
         self.pool = ThreadPool(min(threads or min(worthwhile, _MAX_DEFAULT_THREADS), usable_cpus()))
         self._weights = Weights(config, weights, quantize is not None, self.pool)
         self._cache = KVCache(config, self._weights.cache_format)
@@ -158,3 +166,20 @@ class CpuBackend(Backend):
                 self._heads[few_rows, first] = self._pass.head(few_rows, self._logits[first:])
             self.pool.run(self._heads[few_rows, first], rows)
         return rows
+
+
+def _likely_kernels(stored: str, format: str) -> list[tuple[str, ...]]:
+    """What a model needs if all of its tensors have one type, the slowest to compile first."""
+    cache_format = "int16" if format in INTEGER_FORMATS else "fp32"
+    conversion = ("int8.quantize", stored) if format == "int8" else ("bf12.pack_bf12",)
+    return [
+        ("sampling.sample",),
+        ("linear.matmul", format),
+        ("attention.write_kv", cache_format),
+        ("attention.attend", cache_format),
+        ("linear.pack_inputs", INPUT_FORMATS[format]),
+        ("worker.work",),
+        ("packing.to_panels", stored),
+        ("embedding.look_up", format),
+        *([conversion] if format != stored else []),
+    ]

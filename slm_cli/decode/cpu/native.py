@@ -6,10 +6,14 @@ takes longer than loading a model. So the cache here is named after everything t
 
 import logging
 import os
+import subprocess
+import sys
 import threading
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
+from subprocess import DEVNULL
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -24,9 +28,9 @@ _lock = threading.Lock()
 _addresses: dict[str, int] = {}
 
 
-def kernel(name: str, *variant: object) -> int:
+def kernel(name: str, *variant: str) -> int:
     """The address of the kernel that `kernels.<name>(*variant)` describes."""
-    symbol = "_".join(["slm", *name.split("."), *map(str, variant)])
+    symbol = _symbol(name, *variant)
     if symbol in _addresses:  # without the lock, which a forked child may find held for ever
         return _addresses[symbol]
     with _lock:
@@ -36,6 +40,28 @@ def kernel(name: str, *variant: object) -> int:
             _linker().finalize_object()
             _addresses[symbol] = _linker().get_function_address(symbol)
         return _addresses[symbol]
+
+
+def compile_together(kernels: Sequence[tuple[str, ...]], processes: int) -> None:
+    """Fill the cache with several processes, since Numba uses one core. Name the slowest kernels first.
+
+    This only saves time: `kernel` compiles whatever is still missing when it is asked for.
+    """
+    missing = [
+        each for each in kernels if not (_symbol(*each) in _addresses or _path(_symbol(*each)).exists())
+    ]
+    own, *shares = (missing[first::processes] for first in range(processes))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with ExitStack() as helpers:
+        for share in filter(None, shares):
+            command = [sys.executable, "-P", "-m", __name__, *map(" ".join, share)]
+            with suppress(OSError):
+                helper = subprocess.Popen(
+                    command, env=environment, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL
+                )
+                helpers.enter_context(helper)
+        for each in own:
+            kernel(*each)
 
 
 def has_wide_vectors() -> bool:
@@ -54,9 +80,17 @@ def _fingerprint() -> str:
     return xxhash.xxh3_64_hexdigest(repr(facts).encode())
 
 
-def _machine_code(name: str, variant: tuple[object, ...], symbol: str) -> bytes:
+def _symbol(name: str, *variant: str) -> str:
+    return "_".join(["slm", *name.split("."), *variant])
+
+
+def _path(symbol: str) -> Path:
+    return cache_dir() / "kernels" / _fingerprint() / f"{symbol}.bin"
+
+
+def _machine_code(name: str, variant: tuple[str, ...], symbol: str) -> bytes:
     """A cached file is a digest and then the code. One that is missing or damaged is compiled again."""
-    path = cache_dir() / "kernels" / _fingerprint() / f"{symbol}.bin"
+    path = _path(symbol)
     with suppress(OSError):
         stored = path.read_bytes()
         if stored[:8] == xxhash.xxh3_64_digest(stored[8:]):
@@ -87,3 +121,8 @@ def _linker() -> llvm.ExecutionEngine:
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        kernel(*argument.split())

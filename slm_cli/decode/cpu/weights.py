@@ -1,7 +1,7 @@
 """A checkpoint's tensors, laid out for the kernels."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from slm_cli.decode.cpu.thread_pool import Call, Phase, Program, ThreadPool
 
 CACHED_PARAMETERS = 24_000_000
 """A model with fewer weights fits in the CPU's cache. In bf16, it keeps exact fp32 arithmetic."""
+
+INTEGER_FORMATS = ("int8", "bf12")
 
 _FORMATS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SLAB = 1 << 19  # weights that a thread converts at a time, few enough to stay in its cache
@@ -45,6 +47,18 @@ class Matrix(NamedTuple):
     row_norms: np.ndarray
 
 
+def fits_in_cache(config: ModelConfig) -> bool:
+    return count_parameters(config) - count_table_parameters(config) < CACHED_PARAMETERS
+
+
+def formats_for(config: ModelConfig, int8: bool, dtype: np.dtype) -> tuple[str, str]:
+    """The format in which a matrix of this type is read, and the one in which it is then held."""
+    stored = _FORMATS.get(dtype.name, "fp32")
+    if int8:
+        return stored, "int8"
+    return stored, "bf12" if stored == "bf16" and has_wide_vectors() and not fits_in_cache(config) else stored
+
+
 class Weights:
     """Matrices in panels, and the other tensors as floats, by name without ".weight". Nothing is shared."""
 
@@ -53,11 +67,9 @@ class Weights:
     ) -> None:
         self.matrices: dict[str, Matrix] = {}
         self.vectors: dict[str, np.ndarray] = {}
-        self._int8, self._pool = int8, pool
+        self._pool, self._formats = pool, cache(partial(formats_for, config, int8))
         table = tensor_table(config)
         self._count = count_parameters(config)
-        read_per_token = self._count - count_table_parameters(config)
-        self._use_bf12 = read_per_token >= CACHED_PARAMETERS and has_wide_vectors()
         self._arena = np.empty(0, np.uint8)
         linears = [
             step for step in (*fused.body(config), fused.head(config)) if isinstance(step, fused.Linear)
@@ -78,7 +90,7 @@ class Weights:
                 self.matrices[short] = self._pack(tensor, release, len(spec.parts) == 2, scaling)
             release()
         formats = {matrix.format for matrix in self.matrices.values()}
-        self.cache_format = "int16" if formats <= {"int8", "bf12"} else "fp32"
+        self.cache_format = "fp32" if formats - set(INTEGER_FORMATS) else "int16"
 
     def _scaling(self, tensor: np.ndarray, step: fused.Linear) -> ColumnScaling | None:
         if step.source == "hidden":  # the largest (thousands, in SmolLM2) come from the longest rows of `up`
@@ -104,8 +116,8 @@ class Weights:
         gated: bool,
         scaling: ColumnScaling | None,
     ) -> Matrix:
-        name = tensor.dtype.name if tensor.dtype.name in _FORMATS else "float32"
-        tensor, stored = tensor.astype(name, copy=False), _FORMATS[name]
+        stored, format = self._formats(tensor.dtype)
+        tensor = tensor.astype(np.float32, copy=False) if stored == "fp32" else tensor
         height, width = tensor.shape
         factors, offsets = scaling or (np.ones(width), np.zeros(width))
         inv_factors, offsets, row_norms = _vector(1 / factors), _vector(offsets), zeros(padded(height))
@@ -129,7 +141,6 @@ class Weights:
                 if height > _RELEASED_SLABS * rows:  # an embedding can be most of its model
                     release()
 
-        format = "int8" if self._int8 else "bf12" if stored == "bf16" and self._use_bf12 else stored
         data = self._allocate(tensor.shape, format)
         if format == "int8":
             shared = _vector(factors), offsets

@@ -11,6 +11,8 @@ from unittest import mock
 from llvmlite import ir
 from numba.core.registry import cpu_target
 
+from slm_cli.decode.cpu import backend
+
 codegen = cpu_target.target_context.codegen()
 triple, cpu, features = codegen.magic_tuple()
 claimed = [name for name in features.split(",") if "avx512" not in name and "vnni" not in name]
@@ -42,6 +44,7 @@ def emulated_call(b, name, result, *args):
     return simd.call(b, name, result, *args)
 
 
+backend._MAX_COMPILERS = 1  # another process would compile for the real CPU
 dot.call, dot._pinned = emulated_call, lambda b, sums: sums
 
 

@@ -56,6 +56,18 @@ def test_no_edit_upgrade_or_other_cpu_gets_stale_code(start, tmp_path, monkeypat
     assert "Compiling" in start()
 
 
+def test_other_processes_share_the_compiling(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLM_CACHE", str(tmp_path))
+    monkeypatch.setattr(native, "_addresses", {})
+    monkeypatch.setattr(native, "kernel", lambda *kernel: own.append(kernel))
+    own, kernels = [], [("sampling.sample",), ("embedding.look_up", "fp16")]
+    native.compile_together(kernels, 2)
+    assert [path.name for path in tmp_path.rglob("*.bin")] == ["slm_embedding_look_up_fp16.bin"]
+    monkeypatch.setattr(sys, "executable", "/no/python/here")
+    native.compile_together([*kernels, ("worker.work",)], 2)
+    assert own == kernels[:1] * 2
+
+
 def test_damaged_code_is_never_loaded(start, tmp_path):
     start()
     (path,) = (tmp_path / "cache").rglob("probe*")
@@ -75,7 +87,8 @@ import pickle, sys, numpy as np
 from slm_cli.decode.backend import Span
 from slm_cli.decode.cpu.backend import CpuBackend
 from slm_cli.decode.cpu.kernels import build
-from slm_cli.decode.cpu import weights
+from slm_cli.decode.cpu import backend, weights
+backend._MAX_COMPILERS = 1
 weights.CACHED_PARAMETERS, code, results, assemble = 0, [], [], build.assemble
 build.assemble = lambda module: code.append(str(module)) or assemble(module)
 for config, weights, tokens, quantize in pickle.load(sys.stdin.buffer):

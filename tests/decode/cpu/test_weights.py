@@ -108,6 +108,9 @@ def test_each_tensor_is_released_after_it_is_read():
             held.add(name)
             return super().__getitem__(name)
 
+        def dtype(self, name):
+            return super().__getitem__(name).dtype
+
         def release(self, name):
             held.discard(name)
 
