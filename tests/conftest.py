@@ -2,9 +2,11 @@ import gc
 import logging
 import os
 import signal
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
+import typer.main
 from hypothesis import settings
 
 from slm_cli.cli.app import main
@@ -36,9 +38,14 @@ def _library_logging():
     logger.handlers, logger.propagate = [], True
 
 
+_build_commands_once = cache(typer.main.get_command)
+
+
 @pytest.fixture
-def slm(capsys):
+def slm(capsys, monkeypatch):
     """Run the command line in this process and check its exit status: `slm("--version").out`."""
+
+    monkeypatch.setattr(typer.main, "get_command", _build_commands_once)
 
     def run(*args, status=0):
         capsys.readouterr()

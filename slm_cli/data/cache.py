@@ -95,9 +95,12 @@ def mark_in_use(entry: Path) -> None:
     lock_file = _lock_behind(mark)
     with suppress(OSError, NotImplementedError):  # nobody can clear a cache that cannot be written or locked
         mark.parent.mkdir(parents=True, exist_ok=True)
-        _own_locks.setdefault(lock_file, FileLock(lock_file, thread_local=False)).acquire()
         mark.touch()
         _own_marks.add(mark)
+        if lock_file not in _own_locks:
+            lock = FileLock(lock_file, thread_local=False)
+            lock.acquire(timeout=_POLL_SECONDS)  # another thread may have just taken it
+            _own_locks[lock_file] = lock
 
 
 def is_in_use(entry: Path) -> bool:
@@ -142,6 +145,6 @@ def _is_entry(path: Path) -> bool:
 def _remove_own_marks() -> None:
     with suppress(OSError):
         for lock in _own_locks.values():
-            lock.release(force=True)
+            lock.release()
         for path in (*_own_marks, *_own_locks):
             path.unlink(missing_ok=True)
