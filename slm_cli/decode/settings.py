@@ -66,6 +66,10 @@ class Sampling:
         return self.json_schema is not None or self.regex is not None
 
     @property
+    def has_filters(self) -> bool:
+        return bool(self.top_k or self.top_p < 1 or self.min_p)
+
+    @property
     def adjusts_logits(self) -> bool:
         return bool(self.logit_bias or self.presence_penalty or self.frequency_penalty)
 

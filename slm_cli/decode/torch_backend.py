@@ -15,7 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from slm_cli.arch.attention import attention_window
 from slm_cli.arch.lookups import LOOK_BACK, looks_back
-from slm_cli.decode.backend import Backend, Span
+from slm_cli.decode.backend import Backend, Draws, Span
+from slm_cli.decode.sampler import Sampler
+from slm_cli.decode.torch_sampler import sample_rows
 from slm_cli.errors import SlmError
 from slm_cli.model.device import MAX_INNER_SIZE
 from slm_cli.model.fingerprint import changed_definitions
@@ -184,6 +186,18 @@ class TorchBackend(Backend):
     def forward(self, spans: Sequence[Span]) -> np.ndarray:
         with limited_threads(self._threads):
             return self.logits(spans).float().cpu().numpy()
+
+    def sample(self, spans: Sequence[Span], samplers: Sequence[Sampler], vocab: int) -> Draws:
+        """With no filter, torch draws the tokens that the CPU's sampler would, and needs no compiling.
+
+        So a training run never waits for Numba to show a sample.
+        """
+        if any(sampler.needs_host or sampler.sampling.has_filters for sampler in samplers):
+            return self.sample_on_host(spans, samplers, vocab)
+        logits = torch.from_numpy(self.forward(spans)[:, :vocab])
+        with limited_threads(self._threads):
+            draws = sample_rows(logits, samplers)
+        return lambda: draws
 
     def logits(self, spans: Sequence[Span]) -> Tensor:
         """What `forward` returns, left on the device."""

@@ -176,3 +176,15 @@ def test_the_compiled_step_is_one_graph_for_a_whole_job(device, monkeypatch, cap
     assert_same(generate(GraphBackend(model, compile=True)), generate(TorchBackend(model)))
     assert len(graphs) == (device == "cpu")
     assert "did not match" not in caplog.text
+
+
+def test_without_filters_torch_draws_the_kernels_tokens_and_does_not_load_it(monkeypatch):
+    config = small_config("smolgpt")
+    model = Transformer.from_weights(config, random_weights(config))
+    backend = TorchBackend(model)
+    engine, sampling = Engine(backend, load_tokenizer("bytes")), Sampling(seed=0, max_new_tokens=20)
+    with monkeypatch.context() as patch:
+        patch.delattr("slm_cli.decode.sampler._kernel")
+        [in_torch] = engine.generate(["a"], sampling)
+    monkeypatch.setattr(backend, "sample", backend.sample_on_host)
+    assert engine.generate(["a"], sampling)[0].token_ids == in_torch.token_ids
