@@ -51,7 +51,7 @@ def compile_together(kernels: Sequence[tuple[str, ...]], processes: int) -> None
         each for each in kernels if not (_symbol(*each) in _addresses or _path(_symbol(*each)).exists())
     ]
     own, *shares = (missing[first::processes] for first in range(processes))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with ExitStack() as helpers:
         for share in filter(None, shares):
             command = [sys.executable, "-P", "-m", __name__, *map(" ".join, share)]

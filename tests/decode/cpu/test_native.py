@@ -59,6 +59,7 @@ def test_no_edit_upgrade_or_other_cpu_gets_stale_code(start, tmp_path, monkeypat
 def test_other_processes_share_the_compiling(tmp_path, monkeypatch):
     monkeypatch.setenv("SLM_CACHE", str(tmp_path))
     monkeypatch.setattr(native, "_addresses", {})
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # programs do add paths that are not strings
     monkeypatch.setattr(native, "kernel", lambda *kernel: own.append(kernel))
     own, kernels = [], [("sampling.sample",), ("embedding.look_up", "fp16")]
     native.compile_together(kernels, 2)

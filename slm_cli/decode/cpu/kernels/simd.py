@@ -27,7 +27,7 @@ ARM = TRIPLE.startswith(("aarch64", "arm64"))
 LANES = 16 if has("avx512bw") else 8 if has("avx2") else 4
 REGISTERS = 32 if LANES == 16 or ARM else 16
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 
 # A kernel's annotations are its C signature.
