@@ -55,7 +55,7 @@ class Backend(ABC):
     """What one more row costs, as a share of a pass of one row. A guess must be likelier than this to pay."""
 
     samples_on_device = False
-    """Whether `sample` is overridden. A sampler that `needs_host` then goes through `sample_on_host`."""
+    """Whether a device draws the tokens. A sampler that `needs_host` then goes through `sample_on_host`."""
 
     runs_ahead = False
     """Whether `sample` accepts PENDING, so that a step can be queued before the last one has finished."""

@@ -17,7 +17,7 @@ from slm_cli.decode.cpu.forward import MAX_OWN_ROWS, ForwardPass
 from slm_cli.decode.cpu.layout import INPUT_FORMATS, MAX_TILE, SAMPLING_BLOCK, zeros
 from slm_cli.decode.cpu.native import compile_together, kernel
 from slm_cli.decode.cpu.thread_pool import Program, ThreadPool
-from slm_cli.decode.cpu.weights import INTEGER_FORMATS, Weights, fits_in_cache, formats_for
+from slm_cli.decode.cpu.weights import Weights, cache_format_for, fits_in_cache, formats_for
 from slm_cli.decode.sampler import Sampler, sample_logits
 from slm_cli.errors import UsageError
 from slm_cli.machine import usable_cpus
@@ -54,13 +54,11 @@ class CpuBackend(Backend):
         if not fits_in_cache(config):  # a pass mostly waits for memory, and more rows fill that time
             self.row_cost = 0.15
         worthwhile = 1 + multiplied // config.n_layer // _WEIGHTS_PER_THREAD
-        dtype_of = getattr(
-            weights, "dtype", lambda name: weights[name].dtype
-        )  # a checkpoint need not read it
+        # A checkpoint can give a tensor's type without reading it.
+        dtype_of = getattr(weights, "dtype", lambda name: weights[name].dtype)
         formats = formats_for(config, quantize is not None, dtype_of("blocks.0.ffn.down.weight"))
-        compile_together(
-            _likely_kernels(*formats), min(threads or _MAX_COMPILERS, _MAX_COMPILERS, usable_cpus())
-        )
+        compilers = min(threads or _MAX_COMPILERS, _MAX_COMPILERS, usable_cpus())
+        compile_together(_likely_kernels(*formats), compilers)
         self.pool = ThreadPool(min(threads or min(worthwhile, _MAX_DEFAULT_THREADS), usable_cpus()))
         self._weights = Weights(config, weights, quantize is not None, self.pool)
         self._cache = KVCache(config, self._weights.cache_format)
@@ -170,7 +168,7 @@ class CpuBackend(Backend):
 
 def _likely_kernels(stored: str, format: str) -> list[tuple[str, ...]]:
     """What a model needs if all of its tensors have one type, the slowest to compile first."""
-    cache_format = "int16" if format in INTEGER_FORMATS else "fp32"
+    cache_format = cache_format_for({format})
     conversion = ("int8.quantize", stored) if format == "int8" else ("bf12.pack_bf12",)
     return [
         ("sampling.sample",),

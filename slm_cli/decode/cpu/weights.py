@@ -16,8 +16,6 @@ from slm_cli.decode.cpu.thread_pool import Call, Phase, Program, ThreadPool
 CACHED_PARAMETERS = 24_000_000
 """A model with fewer weights fits in the CPU's cache. In bf16, it keeps exact fp32 arithmetic."""
 
-INTEGER_FORMATS = ("int8", "bf12")
-
 _FORMATS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SLAB = 1 << 19  # weights that a thread converts at a time, few enough to stay in its cache
 _RELEASED_SLABS = 64  # a matrix of more slabs gives back its file's pages after each
@@ -59,6 +57,11 @@ def formats_for(config: ModelConfig, int8: bool, dtype: np.dtype) -> tuple[str, 
     return stored, "bf12" if stored == "bf16" and has_wide_vectors() and not fits_in_cache(config) else stored
 
 
+def cache_format_for(formats: set[str]) -> str:
+    """The KV cache has integers if all of the matrices do."""
+    return "int16" if formats <= {"int8", "bf12"} else "fp32"
+
+
 class Weights:
     """Matrices in panels, and the other tensors as floats, by name without ".weight". Nothing is shared."""
 
@@ -89,8 +92,7 @@ class Weights:
                 scaling = self._scaling(tensor, steps[short]) if int8 and short in steps else None
                 self.matrices[short] = self._pack(tensor, release, len(spec.parts) == 2, scaling)
             release()
-        formats = {matrix.format for matrix in self.matrices.values()}
-        self.cache_format = "fp32" if formats - set(INTEGER_FORMATS) else "int16"
+        self.cache_format = cache_format_for({matrix.format for matrix in self.matrices.values()})
 
     def _scaling(self, tensor: np.ndarray, step: fused.Linear) -> ColumnScaling | None:
         if step.source == "hidden":  # the largest (thousands, in SmolLM2) come from the longest rows of `up`
